@@ -1,0 +1,1 @@
+"""Records training, inside the training process."""

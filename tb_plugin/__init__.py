@@ -1,0 +1,1 @@
+"""The TrainerMon tab in TensorBoard."""
