@@ -1,0 +1,1 @@
+"""The data model, and each file format with its writer and its reader."""

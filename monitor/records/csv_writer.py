@@ -1,0 +1,111 @@
+"""Writes tables as msprobe's CSV files: its columns first, then ours.
+
+`launch` is always the last column, so a line that reaches it holds no number that was cut short.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from monitor.records.histogram import format_bins
+from monitor.records.kinds import COUNT_OPS, kind_of
+from monitor.records.layout import CsvName
+from monitor.records.table import Table
+
+TEXT_GUARD = "'"
+"""Goes before text that a spreadsheet would run as a formula, and before text that starts with it."""
+
+_GUARDED_STARTS = ("=", "+", "-", "@", "\t", "\r", TEXT_GUARD)
+_OUR_TENSOR_VALUES = ("infs", "ratio", "sampled")
+
+
+@lru_cache(maxsize=2**16)
+def text_cell(text: str) -> str:
+    if text.startswith(_GUARDED_STARTS):
+        text = TEXT_GUARD + text
+    return '"' + text.replace('"', '""') + '"' if re.search(r'[",;\t\r\n]', text) else text
+
+
+def header_of(table: Table) -> tuple[str, ...]:
+    ours = [op for op in table.values if op in _OUR_TENSOR_VALUES] if "shape" in table.objects else []
+    return (
+        *("vpp_stage", "name", "step"),
+        *(key for key in ("micro_step",) if key in table.keys),
+        *(op for op in table.values if op not in ours),
+        *table.objects,
+        *ours,
+        *(key for key in ("call", "head") if key in table.keys),
+        "launch",
+    )
+
+
+def format_rows(table: Table, header: Sequence[str], launch: int, ndigits: int) -> str:
+    """One `%` over the whole table, which is several times faster than the csv module."""
+    columns = [_column(table, column, ndigits) for column in header[:-1]]
+    line = ",".join(pattern for pattern, _ in columns) + f",{launch}\n"
+    cells: list[Any] = [None] * (len(table) * len(columns))
+    for position, (_, values) in enumerate(columns):
+        cells[position :: len(columns)] = values
+    return line * len(table) % tuple(cells)
+
+
+def _column(table: Table, column: str, ndigits: int) -> tuple[str, Iterable[Any]]:
+    if column == "name":
+        return "%s", map(text_cell, table.name + kind_of(table.kind).suffix)
+    if column in table.keys:
+        return "%d", table.keys[column].tolist()
+    if column in table.objects:
+        return "%s", map(format_bins if column == "bins" else text_cell, table.objects[column])
+    values = table.values[column]
+    if column in table.missing:
+        gone = table.missing[column].tolist()
+        return "%s", ("" if g else f"{v:.{ndigits}g}" for v, g in zip(values.tolist(), gone, strict=True))
+    if column in COUNT_OPS:
+        return "%d", values.astype(np.int64).tolist()
+    return f"%.{ndigits}g", values.tolist()
+
+
+class CsvFiles:
+    """The open CSV file of each kind. It never adds to a file that it did not create."""
+
+    def __init__(self, directory: Path, launch: int) -> None:
+        self._directory = directory
+        self._launch = launch
+        self._open: dict[str, tuple[CsvName, tuple[str, ...], BinaryIO]] = {}
+
+    def write(self, table: Table, step: int, steps_per_file: int, ndigits: int) -> int:
+        """Returns the number of bytes written."""
+        header = header_of(table)
+        text = format_rows(table, header, self._launch, ndigits)
+        file = self._file(table.kind, header, step, steps_per_file)
+        return file.write(text.encode("utf-8", "backslashreplace"))
+
+    def flush(self) -> None:
+        for _, _, file in self._open.values():
+            file.flush()
+
+    def close(self) -> None:
+        while self._open:
+            self._open.popitem()[1][2].close()
+
+    def _file(self, kind: str, header: tuple[str, ...], step: int, steps_per_file: int) -> BinaryIO:
+        if kind in self._open:
+            name, open_header, file = self._open[kind]
+            if name.first <= step <= name.last and header == open_header:
+                return file
+            del self._open[kind]
+            file.close()
+        first = step - step % steps_per_file
+        name = CsvName(kind, first, first + steps_per_file - 1)
+        while (self._directory / str(name)).exists():
+            name = CsvName(kind, step, name.last, name.part + (name.first == step))
+        file = (self._directory / str(name)).open("xb")
+        self._open[kind] = (name, header, file)
+        file.write(",".join(header).encode() + b"\n")
+        return file

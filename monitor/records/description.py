@@ -1,0 +1,78 @@
+"""`run.json`: what one launch of one rank was. Its version also covers the CSV and event files beside it."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from monitor.records.json_file import read_versioned, write_json
+from monitor.records.layout import launch_file
+
+FORMAT_VERSION = 1
+_STEM = "run"
+
+
+@dataclass(frozen=True)
+class ModuleInfo:
+    vpp_stage: int
+    name: str
+    type: str
+    parameters: dict[str, list[int]] = field(default_factory=dict)
+    """The shapes of the module's own parameters."""
+
+
+@dataclass(frozen=True)
+class Gap:
+    """Something that should have been recorded and was not."""
+
+    part: str
+    reason: str
+    first_step: int
+    last_step: int | None = None
+    """None: until the end of the launch."""
+
+
+@dataclass(frozen=True)
+class Process:
+    rank: int = 0
+    world_size: int = 1
+    host: str = ""
+    device: str = ""
+    parallel: dict[str, int] = field(default_factory=dict)
+    """This rank's place in each process group that the user named."""
+    versions: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Description:
+    run_id: str
+    launch_id: str
+    """The same on all ranks that were started together."""
+    started_at: float
+    """Unix time; it orders the launches of a run."""
+    first_step: int
+    process: Process
+    launch: int = 0
+    """Which launch in this directory; the `launch` column of its CSV rows."""
+    config: dict[str, Any] = field(default_factory=dict)
+    modules: list[ModuleInfo] = field(default_factory=list)
+    execution_order: list[tuple[int, str]] = field(default_factory=list)
+    """Stage and name of the modules, in the order in which they were first called."""
+    gaps: list[Gap] = field(default_factory=list)
+    closed: bool = False
+    """False while the job runs, and after it was killed."""
+
+
+def write_description(directory: Path, description: Description) -> None:
+    content = {"format_version": FORMAT_VERSION, **asdict(description)}
+    write_json(launch_file(directory, _STEM, description.launch), content)
+
+
+def description_paths(directory: Path) -> list[Path]:
+    """One for each of our launches in the directory; none in a directory that only msprobe wrote."""
+    return sorted([*directory.glob(f"{_STEM}.json"), *directory.glob(f"{_STEM}.[0-9]*.json")])
+
+
+def read_description(path: Path) -> Description:
+    return read_versioned(path, Description, FORMAT_VERSION)

@@ -1,0 +1,48 @@
+"""Small versioned JSON documents, replaced whole so that no reader ever meets half of one."""
+
+from __future__ import annotations
+
+import json
+import os
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import TypeAdapter, ValidationError
+
+from monitor.messages import InputError
+
+MAX_BYTES = 256 * 2**20
+
+T = TypeVar("T")
+
+
+def write_json(path: Path, content: Any) -> None:
+    draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    draft.write_text(json.dumps(content, indent=1, allow_nan=False) + "\n", encoding="utf-8")
+    draft.replace(path)
+
+
+def read_versioned(path: Path, schema: type[T], newest_version: int) -> T:
+    restore = "Restore the file from a copy, or move it away to read the run without it."
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise InputError(f"{path} is larger than the limit of {MAX_BYTES >> 20} MiB. {restore}")
+        raw = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    try:
+        content = json.loads(raw)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON: {error}. {restore}") from error
+    version = content.get("format_version") if isinstance(content, dict) else None
+    if not isinstance(version, int):
+        raise InputError(f"{path} has no format_version, so TrainerMon did not write it. {restore}")
+    if version > newest_version:
+        raise InputError(
+            f"{path} has format version {version}, and this release reads up to {newest_version}. Upgrade trainermon."
+        )
+    try:
+        return TypeAdapter(schema).validate_python(content)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise InputError(f"{path}: {'.'.join(map(str, first['loc']))}: {first['msg']}. {restore}") from error
