@@ -1,0 +1,158 @@
+"""Finds the runs under a directory, from listings and `run.json` alone. Nothing here raises for a damaged file."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from dumps_to_tb.jobs import MAX_START_GAP, Start, group_jobs, start_times
+from monitor.messages import InputError
+from monitor.records.description import Description, description_paths, read_description
+from monitor.records.layout import RankDirectory, launch_file
+
+MAX_DEPTH = 6
+"""How many levels under the root an output directory may lie."""
+
+
+@dataclass(frozen=True)
+class Launch:
+    """What one process wrote."""
+
+    directory: RankDirectory
+    launch_id: str
+    started_at: float
+    first_step: int = 0
+    number: int = 0
+    """The `launch` column of its rows."""
+    next_number: int | None = None
+    """That of the next launch in the directory. Rows numbered in between have lost their `run.json`."""
+    next_started_at: float | None = None
+    description: Description | None = None
+
+
+@dataclass
+class RunFiles:
+    root: Path
+    """The output directory."""
+    run_id: str
+    launches: list[Launch] = field(default_factory=list)
+    """Of all ranks, oldest first."""
+    problems: list[str] = field(default_factory=list)
+    boundary: Path | None = None
+    """Links that lead out of this directory are not followed."""
+
+    @property
+    def ranks(self) -> list[int]:
+        return sorted({launch.directory.rank for launch in self.launches})
+
+    @property
+    def descriptions(self) -> list[Description]:
+        return [launch.description for launch in self.launches if launch.description]
+
+    @property
+    def launch_ids(self) -> list[str]:
+        return list(dict.fromkeys(launch.launch_id for launch in self.launches))
+
+
+def find_runs(root: Path, *, confined: bool = True) -> list[RunFiles]:
+    """Every run at or under `root`, newest first. Unless `confined`, linked rank directories and files count too."""
+    boundary = Path(os.path.realpath(root)) if confined else None
+    if single := RankDirectory.at(root) or RankDirectory.at(Path(os.path.realpath(root))):
+        runs = _runs_of(single.path.parent, [single], boundary) if os.path.isdir(single.path) else []
+    else:
+        runs = [run for parent, found in _walk(root, boundary, MAX_DEPTH) for run in _runs_of(parent, found, boundary)]
+    return sorted(runs, key=lambda run: (run.launches[-1].started_at, run.run_id), reverse=True)
+
+
+def is_inside(path: Path, boundary: Path | None) -> bool:
+    """For a path whose parent is known to be inside."""
+    return boundary is None or not os.path.islink(path) or Path(os.path.realpath(path)).is_relative_to(boundary)
+
+
+def _walk(directory: Path, boundary: Path | None, depth: int) -> Iterator[tuple[Path, list[RankDirectory]]]:
+    try:
+        with os.scandir(directory) as entries:
+            children = sorted(Path(e.path) for e in entries if not e.name.startswith(".") and e.is_dir())
+    except OSError:
+        return
+    ranks = [found for path in children if (found := RankDirectory.at(path)) and is_inside(path, boundary)]
+    if ranks:
+        yield directory, ranks
+    for child in children if depth else ():
+        # A link that stays inside leads to what the walk finds anyway.
+        if not RankDirectory.at(child) and not os.path.islink(child):
+            yield from _walk(child, boundary, depth - 1)
+
+
+def _runs_of(root: Path, directories: list[RankDirectory], boundary: Path | None) -> list[RunFiles]:
+    runs: dict[str, RunFiles] = {}
+    problems: dict[RankDirectory, list[str]] = {directory: [] for directory in directories}
+    described = {directory: _descriptions(directory, boundary, problems[directory]) for directory in directories}
+
+    def add(run_id: str, directory: RankDirectory, number: int, known: Description | Start, launch_id: str) -> None:
+        later = next((d for d in described[directory] if d.launch > number), None)
+        own = next((d for d in described[directory] if d.launch == number), None)
+        started_at, first_step = (known.time, 0) if isinstance(known, Start) else (known.started_at, known.first_step)
+        ends = (later.launch, later.started_at) if later else (None, None)
+        run = runs.setdefault(run_id, RunFiles(root, run_id, boundary=boundary))
+        run.launches.append(Launch(directory, launch_id, started_at, first_step, number, *ends, own))
+        run.problems += [problem for problem in problems[directory] if problem not in run.problems]
+
+    for directory, descriptions in described.items():
+        for description in descriptions:
+            add(description.run_id, directory, description.launch, description, description.launch_id)
+    written_at = {
+        directory: descriptions[0].started_at if descriptions else _modified(directory.path)
+        for directory, descriptions in described.items()
+        if not descriptions or descriptions[0].launch > 0
+    }
+    strangers = []
+    for start in start_times(written_at):
+        is_ours = problems[start.directory] or os.path.exists(launch_file(start.directory.path, "incidents", 0))
+        if peer := _peer(start, described) if is_ours else None:
+            add(peer.run_id, start.directory, 0, peer, peer.launch_id)
+        else:
+            strangers.append(start)
+    taken = set(runs)
+    for job in group_jobs(strangers):
+        name = job[0].directory.path.name
+        job_id = name if name.partition("-rank")[0] in taken else name.partition("-rank")[0]
+        taken.add(job_id)
+        continued = (described[start.directory][0].run_id for start in job if described[start.directory])
+        run_id = next(continued, job_id)
+        for start in job:
+            add(run_id, start.directory, 0, start, job_id)
+    for run in runs.values():
+        # The time that a stamp gives is rough, but a launch did start before the next one in its directory.
+        run.launches.sort(key=lambda one: (min(one.started_at, one.next_started_at or one.started_at), one.number))
+    return list(runs.values())
+
+
+def _descriptions(directory: RankDirectory, boundary: Path | None, problems: list[str]) -> list[Description]:
+    found = {}
+    for path in description_paths(directory.path):
+        try:
+            if is_inside(path, boundary):
+                description = read_description(path)
+                found[description.launch] = description
+        except InputError as error:
+            problems.append(str(error))
+    return [found[number] for number in sorted(found)]
+
+
+def _peer(start: Start, described: dict[RankDirectory, list[Description]]) -> Description | None:
+    """For a directory of ours whose `run.json` is lost, that of a rank which was started with it."""
+    rank = start.directory.rank
+    descriptions = [description for found in described.values() for description in found]
+    complete = {d.launch_id for d in descriptions if d.process.rank == rank or d.process.world_size <= rank}
+    peers = [d for d in descriptions if d.launch_id not in complete and abs(d.started_at - start.time) <= MAX_START_GAP]
+    return min(peers, key=lambda peer: abs(peer.started_at - start.time), default=None)
+
+
+def _modified(path: Path) -> float:
+    try:
+        return path.stat().st_mtime
+    except OSError:
+        return 0.0

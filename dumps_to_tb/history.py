@@ -1,0 +1,194 @@
+"""One rank's rows and incidents over all its launches. Steps that a later launch ran again supersede earlier ones."""
+
+from __future__ import annotations
+
+import heapq
+import pickle
+import tempfile
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import groupby
+from operator import itemgetter
+from pathlib import Path
+
+import numpy as np
+
+from dumps_to_tb.discovery import Launch, RunFiles, is_inside
+from dumps_to_tb.file_access import FileAccess
+from dumps_to_tb.sources import Source, list_sources
+from dumps_to_tb.tables import by_step, concatenate, settled, split_steps
+from monitor.diagnosis import Diagnosis
+from monitor.records.event_reader import EventReader
+from monitor.records.incidents import Incident, read_incidents
+from monitor.records.kinds import HISTOGRAM_PREFIX
+from monitor.records.layout import launch_file
+from monitor.records.msprobe_rows import COMMUNICATION
+from monitor.records.table import StepRecord, Table
+
+_SPOOL_BYTES = 2**23
+_NO_LIMIT = 2**63 - 1
+
+
+class History:
+    """Lists each directory once, so make a new one to see new files. Launches are known by their index."""
+
+    def __init__(self, files: RunFiles, rank: int, access: FileAccess) -> None:
+        self.rank = rank
+        self.launches = [launch for launch in files.launches if launch.directory.rank == rank]
+        self._world_size = max(files.ranks) + 1
+        self._boundary = files.boundary
+        self._access = access
+        self._listings: dict[Path, list[Source]] = {}
+        self._reruns: list[range] | None = None
+
+    def kinds(self) -> set[str]:
+        """By the names of the files, so a kind may turn out to have no rows."""
+        kinds = set()
+        for launch in self.launches:
+            own = {source.kind for source in self._listing(launch)}
+            kinds |= own | ({COMMUNICATION} if "other" in own and launch.description is None else set())
+        return kinds
+
+    def sources(self, launch: Launch, kind: str) -> list[Source]:
+        kinds = (kind, "other") if kind == COMMUNICATION else (kind,)
+        return [source for source in self._listing(launch) if source.kind in kinds]
+
+    def parts(self, launch: Launch, kind: str) -> list[Table]:
+        """A launch's rows as its files hold them."""
+        return [table for _, tables in self._files(launch, kind) for table in tables]
+
+    def table(self, kind: str) -> Table | None:
+        own = ((index, self.parts(launch, kind)) for index, launch in enumerate(self.launches))
+        tables = [table for index, parts in own if parts and len(table := self._standing(index, settled(parts)))]
+        return by_step(concatenate(tables)) if tables else None
+
+    def steps(self, kind: str) -> Iterator[tuple[int, Table]]:
+        """The rows of `table`, a step at a time, in memory that does not grow with the run."""
+
+        def standing(index: int) -> Iterator[tuple[int, Table]]:
+            for table in self._in_order(self.launches[index], kind):
+                yield from split_steps(self._standing(index, table))
+
+        return heapq.merge(*map(standing, range(len(self.launches))), key=itemgetter(0))
+
+    def reruns(self) -> list[range]:
+        """The steps of each launch after the first."""
+        if self._reruns is None:
+            self._reruns = [range(launch.first_step, self._last_step(launch) + 1) for launch in self.launches[1:]]
+        return self._reruns
+
+    def stored_incidents(self, launch: Launch) -> list[Incident] | None:
+        path = launch_file(launch.directory.path, "incidents", launch.number)
+        if not is_inside(path, self._boundary):
+            return None
+        return self._access.attempt(path, partial(read_incidents, launch.directory.path, launch.number))
+
+    def replay(self, launch: Launch) -> list[Incident]:
+        """What the rules find in the stored steps."""
+
+        def steps(kind: str) -> Iterator[tuple[int, Table]]:
+            for table in self._in_order(launch, kind):
+                yield from split_steps(table)
+
+        process = launch.description.process if launch.description else None
+        diagnosis = Diagnosis(self.rank, process.host if process else None, self._world_size)
+        kinds = dict.fromkeys(s.kind for s in self._listing(launch) if not s.kind.startswith(HISTOGRAM_PREFIX))
+        for step, found in groupby(heapq.merge(*map(steps, kinds), key=itemgetter(0)), key=itemgetter(0)):
+            tables = {table.kind: table for _, table in found if table.values}
+            diagnosis.observe(StepRecord(step, tables))
+        return diagnosis.incidents
+
+    def standing_incidents(self, by_launch: Iterable[list[Incident]]) -> list[Incident]:
+        kept = []
+        for index, incidents in enumerate(by_launch):
+            for rerun in self.reruns()[index:] if incidents else ():
+                incidents = [
+                    replace(incident, last_step=rerun.start - 1) if incident.last_step in rerun else incident
+                    for incident in incidents
+                    if incident.step not in rerun
+                ]
+            kept += incidents
+        return kept
+
+    def _listing(self, launch: Launch) -> list[Source]:
+        path = launch.directory.path
+        if path not in self._listings:
+            self._listings[path] = self._access.attempt(path, partial(list_sources, path, self._boundary)) or []
+        return self._listings[path]
+
+    def _files(self, launch: Launch, kind: str) -> Iterator[tuple[int, Iterator[Table]]]:
+        """Each file's tables, after the lowest step that a later file may hold. CSV where there is any, else events."""
+        sources = self.sources(launch, kind)
+        csv_files = [source for source in sources if source.steps]
+        floors = [source.steps.first for source in csv_files[1:] if source.steps] + [_NO_LIMIT]
+        has_csv = False
+
+        def noted(source: Source) -> Iterator[Table]:
+            nonlocal has_csv
+            for table in self._own(launch, source):
+                has_csv = True
+                if table.kind == kind:
+                    yield table
+
+        yield from zip(floors, map(noted, csv_files), strict=False)
+        event_files = [] if has_csv else [source for source in sources if not source.steps and source.kind == kind]
+        for source in event_files:
+            yield _NO_LIMIT if source is event_files[-1] else 0, self._own(launch, source)
+
+    def _own(self, launch: Launch, source: Source) -> Iterator[Table]:
+        """Launches made with `append_output` share a directory."""
+        if not source.steps and (launch.number or launch.next_number):
+            opened = self._access.attempt(source.path, EventReader(source.path, source.kind).started_at) or 0.0
+            if (launch.number and opened < launch.started_at) or opened >= (launch.next_started_at or np.inf):
+                return
+        for table in self._access.tables(source):
+            if "launch" in table.keys and (launch.number or launch.next_number):
+                numbers = table.keys["launch"]
+                own = (numbers >= launch.number) & (numbers < (launch.next_number or _NO_LIMIT))
+                table = table if own.all() else table.take(own)
+            if len(table):
+                yield table
+
+    def _in_order(self, launch: Launch, kind: str) -> Iterator[Table]:
+        """Settled tables with rising steps. A row waits only while a later row may be of its step or before."""
+        waiting: list[Table] = []
+        for later_files, tables in self._files(launch, kind):
+            for floor, table in _with_floors(tables, later_files):
+                waiting.append(table)
+                if min(int(part.keys["step"].min()) for part in waiting) < floor:
+                    table = concatenate(waiting)
+                    ready = table.keys["step"] < floor
+                    waiting = [] if ready.all() else [table.take(~ready)]
+                    yield settled([table.take(ready) if waiting else table])
+        if waiting:
+            yield settled(waiting)
+
+    def _standing(self, index: int, table: Table) -> Table:
+        for rerun in self.reruns()[index:]:
+            steps = table.keys["step"]
+            table = table.take((steps < rerun.start) | (steps >= rerun.stop))
+        return table
+
+    def _last_step(self, launch: Launch) -> int:
+        last = -1
+        for source in sorted(self._listing(launch), key=lambda s: -s.steps.last if s.steps else 1):
+            needed = source.steps.last > last if source.steps else last < 0 or not self._has_csv(launch)
+            for table in self._own(launch, source) if needed else ():
+                last = max(last, int(table.keys["step"].max()))
+        return last
+
+    def _has_csv(self, launch: Launch) -> bool:
+        return not launch.number and any(source.steps for source in self._listing(launch))
+
+
+def _with_floors(tables: Iterator[Table], later_files: int) -> Iterator[tuple[int, Table]]:
+    """Each table after the lowest step that follows it. Rows can be in any order, so all are parked first."""
+    with tempfile.SpooledTemporaryFile(_SPOOL_BYTES) as spool:
+        lowest = []
+        for table in tables:
+            lowest.append(int(table.keys["step"].min()))
+            pickle.dump(table, spool, pickle.HIGHEST_PROTOCOL)
+        spool.seek(0)
+        for index in range(len(lowest)):
+            yield min([later_files, *lowest[index + 1 :]]), pickle.load(spool)

@@ -1,0 +1,81 @@
+"""One run's tables and incidents, read when first asked for and kept in memory while the run grows."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+from dumps_to_tb.discovery import Launch, RunFiles
+from dumps_to_tb.file_access import Cache
+from dumps_to_tb.history import History
+from monitor.messages import InputError
+from monitor.records.incidents import Incident
+from monitor.records.msprobe_rows import COMMUNICATION
+from monitor.records.table import Table
+
+T = TypeVar("T")
+
+
+class RunStore:
+    """Unless `strict`, a damaged file goes to `problems` once it has been read, and a cut last line is ignored."""
+
+    def __init__(self, files: RunFiles, *, strict: bool = True) -> None:
+        self._strict = strict
+        self._cache = Cache(strict)
+        self._lock = threading.RLock()
+        self._derived: dict[Hashable, tuple[Any, list[Table], Any]] = {}
+        self.refresh(files)
+
+    @property
+    def problems(self) -> list[str]:
+        with self._lock:
+            return [*self._files.problems, *self._cache.problems.values()]
+
+    def refresh(self, files: RunFiles) -> None:
+        """Unchanged files are not parsed again, and grown ones only from where reading stopped."""
+        if self._strict and files.problems:
+            raise InputError(files.problems[0])
+        with self._lock:
+            self._files = files
+            self._cache.expire()
+            self._histories = {rank: History(files, rank, self._cache) for rank in files.ranks}
+
+    def kinds(self) -> list[str]:
+        with self._lock:
+            kinds = set().union(*(history.kinds() for history in self._histories.values()))
+            if COMMUNICATION in kinds:
+                # The name of an `other` file does not tell which of its two kinds it holds.
+                kinds -= {k for k in ("other", COMMUNICATION) if not any(self.table(k, r) for r in self._histories)}
+            return sorted(kinds)
+
+    def table(self, kind: str, rank: int) -> Table | None:
+        """All steps in order. The same object for as long as its rows stay the same."""
+        with self._lock:
+            history = self._histories.get(rank)
+            if history is None:
+                return None
+            parts = [part for launch in history.launches for part in history.parts(launch, kind)]
+            return self._remembered((kind, rank), history.reruns(), parts, lambda: history.table(kind))
+
+    def incidents(self) -> list[Incident]:
+        with self._lock:
+            found = []
+            for history in self._histories.values():
+                found += history.standing_incidents(self._incidents(history, launch) for launch in history.launches)
+            return sorted(found, key=lambda incident: incident.order)
+
+    def _incidents(self, history: History, launch: Launch) -> list[Incident]:
+        stored = history.stored_incidents(launch)
+        if stored is not None:
+            return stored
+        parts = [part for kind in sorted(history.kinds()) for part in history.parts(launch, kind)]
+        return self._remembered((launch.directory, launch.number), None, parts, lambda: history.replay(launch))
+
+    def _remembered(self, key: Hashable, state: object, parts: list[Table], derive: Callable[[], T]) -> T:
+        """`derive()`, unless it was done for these same parts."""
+        before = self._derived.get(key)
+        # A launch that shares its directory gets a file's tables whole, so identity holds there too.
+        if before is None or before[0] != state or list(map(id, before[1])) != list(map(id, parts)):
+            before = self._derived[key] = (state, parts, derive())
+        return before[2]
