@@ -1,1 +1,7 @@
-"""Reads what the monitor wrote."""
+"""Reads what the monitor wrote, with no framework installed."""
+
+from dumps_to_tb.csv2tb import csv2tensorboard_by_step
+from dumps_to_tb.run import Run, load_run
+from monitor.records.incidents import Incident
+
+__all__ = ["Incident", "Run", "csv2tensorboard_by_step", "load_run"]

@@ -95,9 +95,9 @@ def _runs_of(root: Path, directories: list[RankDirectory], boundary: Path | None
         later = next((d for d in described[directory] if d.launch > number), None)
         own = next((d for d in described[directory] if d.launch == number), None)
         started_at, first_step = (known.time, 0) if isinstance(known, Start) else (known.started_at, known.first_step)
-        ends = (later.launch, later.started_at) if later else (None, None)
+        next_number, next_start = (later.launch, later.started_at) if later else (None, None)
         run = runs.setdefault(run_id, RunFiles(root, run_id, boundary=boundary))
-        run.launches.append(Launch(directory, launch_id, started_at, first_step, number, *ends, own))
+        run.launches.append(Launch(directory, launch_id, started_at, first_step, number, next_number, next_start, own))
         run.problems += [problem for problem in problems[directory] if problem not in run.problems]
 
     for directory, descriptions in described.items():

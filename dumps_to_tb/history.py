@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 import pickle
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
@@ -78,11 +78,20 @@ class History:
             self._reruns = [range(launch.first_step, self._last_step(launch) + 1) for launch in self.launches[1:]]
         return self._reruns
 
-    def stored_incidents(self, launch: Launch) -> list[Incident] | None:
-        path = launch_file(launch.directory.path, "incidents", launch.number)
-        if not is_inside(path, self._boundary):
-            return None
-        return self._access.attempt(path, partial(read_incidents, launch.directory.path, launch.number))
+    def incidents(self, replay: Callable[[Launch], list[Incident]] | None = None) -> list[Incident]:
+        """The stored ones. For a launch that stored none, what `replay` gives: by default, this class's."""
+        kept = []
+        for index, launch in enumerate(self.launches):
+            stored = self._stored_incidents(launch)
+            incidents = (replay or self.replay)(launch) if stored is None else stored
+            for rerun in self.reruns()[index:] if incidents and launch is not self.launches[-1] else ():
+                incidents = [
+                    replace(incident, last_step=rerun.start - 1) if incident.last_step in rerun else incident
+                    for incident in incidents
+                    if incident.step not in rerun
+                ]
+            kept += incidents
+        return kept
 
     def replay(self, launch: Launch) -> list[Incident]:
         """What the rules find in the stored steps."""
@@ -99,17 +108,11 @@ class History:
             diagnosis.observe(StepRecord(step, tables))
         return diagnosis.incidents
 
-    def standing_incidents(self, by_launch: Iterable[list[Incident]]) -> list[Incident]:
-        kept = []
-        for index, incidents in enumerate(by_launch):
-            for rerun in self.reruns()[index:] if incidents else ():
-                incidents = [
-                    replace(incident, last_step=rerun.start - 1) if incident.last_step in rerun else incident
-                    for incident in incidents
-                    if incident.step not in rerun
-                ]
-            kept += incidents
-        return kept
+    def _stored_incidents(self, launch: Launch) -> list[Incident] | None:
+        path = launch_file(launch.directory.path, "incidents", launch.number)
+        if not is_inside(path, self._boundary):
+            return None
+        return self._access.attempt(path, partial(read_incidents, launch.directory.path, launch.number))
 
     def _listing(self, launch: Launch) -> list[Source]:
         path = launch.directory.path

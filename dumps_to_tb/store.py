@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any, TypeVar
 
 from dumps_to_tb.discovery import Launch, RunFiles
@@ -41,9 +42,14 @@ class RunStore:
             self._cache.expire()
             self._histories = {rank: History(files, rank, self._cache) for rank in files.ranks}
 
+    def named_kinds(self) -> set[str]:
+        """The kinds that the names of the files allow."""
+        with self._lock:
+            return set().union(*(history.kinds() for history in self._histories.values()))
+
     def kinds(self) -> list[str]:
         with self._lock:
-            kinds = set().union(*(history.kinds() for history in self._histories.values()))
+            kinds = self.named_kinds()
             if COMMUNICATION in kinds:
                 # The name of an `other` file does not tell which of its two kinds it holds.
                 kinds -= {k for k in ("other", COMMUNICATION) if not any(self.table(k, r) for r in self._histories)}
@@ -62,13 +68,10 @@ class RunStore:
         with self._lock:
             found = []
             for history in self._histories.values():
-                found += history.standing_incidents(self._incidents(history, launch) for launch in history.launches)
+                found += history.incidents(partial(self._replay, history))
             return sorted(found, key=lambda incident: incident.order)
 
-    def _incidents(self, history: History, launch: Launch) -> list[Incident]:
-        stored = history.stored_incidents(launch)
-        if stored is not None:
-            return stored
+    def _replay(self, history: History, launch: Launch) -> list[Incident]:
         parts = [part for kind in sorted(history.kinds()) for part in history.parts(launch, kind)]
         return self._remembered((launch.directory, launch.number), None, parts, lambda: history.replay(launch))
 

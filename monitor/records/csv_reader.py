@@ -19,7 +19,7 @@ from monitor.records.csv_writer import TEXT_GUARD
 from monitor.records.histogram import parse_bins
 from monitor.records.kinds import HISTOGRAM_PREFIX, kind_of
 from monitor.records.msprobe_rows import COMMUNICATION, split_communication, without_placeholders
-from monitor.records.table import Ints, Table, object_column
+from monitor.records.table import Ints, Objects, Table, object_column
 
 _WHOLE_DTYPE = re.compile(r"nan|(\w+\.)?(bool|(b?float|u?int|complex)(16|32|64|128)|u?int8)", re.IGNORECASE)
 
@@ -124,7 +124,7 @@ def _table(kind: str, columns: Columns) -> Table:
         for key in INTEGER_COLUMNS
         if key in columns.numbers or key in implied
     }
-    objects = {
+    objects: dict[str, Objects] = {
         title: object_column(list(map(_text_reader(""), columns.text[title])))
         for title in ("shape", "dtype")
         if title in columns.text and kind != COMMUNICATION

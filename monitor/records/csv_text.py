@@ -84,7 +84,7 @@ def open_utf8(path: Path) -> BinaryIO:
 
 def read_header(file: BinaryIO, path: Path) -> tuple[Header, int] | None:
     """The header and its line number, leaving the file after it. None while the header is not all written."""
-    lines = []
+    lines: list[str] = []
     for number in range(1, _MAX_TITLE_LINES + 2):
         raw = file.readline(MAX_LINE_BYTES)
         if not raw.endswith(b"\n"):

@@ -104,7 +104,9 @@ def _cells(kind: str, value: summary_pb2.Summary.Value) -> tuple[Row, dict[str, 
     if place is None:
         return None
     if holds == "histo":
-        return place[0], {"min": value.histo.min, "max": value.histo.max, "bins": _bins(value.histo)}
+        bins = _bins(value.histo)
+        high = value.histo.max if bins[-1:, 0].any() else 0.0
+        return place[0], {"min": value.histo.min, "max": high, "bins": bins}
     return place[0], {place[1]: value.simple_value}
 
 
@@ -133,6 +135,7 @@ def _bins(proto: summary_pb2.HistogramProto) -> Ints:
     middles = (edges[:-1] + edges[1:]) / 2
     bits = np.abs(middles).astype(np.float32).view(np.int32).astype(np.int64)
     bins = np.sign(middles).astype(np.int64) * np.minimum((bits >> MANTISSA_SHIFT) + 1, LAST_BIN)
+    bins[np.flatnonzero((edges[:-1] == 0) & (counts > 0))[:1]] = 0  # The writer gives the zeros some width.
     return np.column_stack([bins, counts])[counts > 0]
 
 

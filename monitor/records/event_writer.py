@@ -28,11 +28,20 @@ from monitor.records.table import Floats, Ints, Table
 
 EVENT_FILE_PREFIX = "events.out.tfevents."
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
+_SUMMARY_FIELD = bytes([event_pb2.Event.SUMMARY_FIELD_NUMBER << 3 | 2])
+"""Framing a summary by hand spares parsing and serialising it again."""
+_SLIVER = 2.0**-22
+"""A relative width that float32 still tells from none."""
 
 
 def masked_crc(data: bytes) -> bytes:
     crc = google_crc32c.value(data)
     return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
+
+
+def _varint(number: int) -> bytes:
+    groups = [number >> shift & 0x7F for shift in range(0, number.bit_length() or 1, 7)]
+    return bytes([group | 0x80 for group in groups[:-1]] + groups[-1:])
 
 
 class EventFile:
@@ -42,13 +51,12 @@ class EventFile:
         name = name or f"{time.time():.6f}.{socket.gethostname()}.{os.getpid()}.{uuid.uuid4().hex[:8]}"
         self.path = directory / (EVENT_FILE_PREFIX + name)
         self._file = self.path.open("wb")
-        self._append(event_pb2.Event(wall_time=time.time(), file_version="brain.Event:2"))
+        self._append(event_pb2.Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
 
     def write(self, step: int, wall_time: float, summary: bytes) -> int:
         """`summary` is any concatenation of this module's encodings. Returns the number of bytes written."""
-        event = event_pb2.Event(wall_time=wall_time, step=step)
-        event.summary.MergeFromString(summary)
-        return self._append(event)
+        head = event_pb2.Event(wall_time=wall_time, step=step).SerializeToString()
+        return self._append(head + _SUMMARY_FIELD + _varint(len(summary)) + summary)
 
     def flush(self) -> None:
         self._file.flush()
@@ -56,8 +64,7 @@ class EventFile:
     def close(self) -> None:
         self._file.close()
 
-    def _append(self, event: event_pb2.Event) -> int:
-        data = event.SerializeToString()
+    def _append(self, data: bytes) -> int:
         length = struct.pack("<Q", len(data))
         return self._file.write(length + masked_crc(length) + data + masked_crc(data))
 
@@ -86,12 +93,16 @@ def _utf8(text: str) -> bytes:
     return text.encode("utf-8", "backslashreplace")
 
 
-def _row_tags(table: Table) -> list[str]:
-    if table.kind == "scalars":
-        return list(table.name)
+def _row_keys(table: Table) -> Ints:
     absent = np.full(len(table), -1)
-    keys = (table.keys.get(key, absent).tolist() for key in ("vpp_stage", "micro_step", "call", "head"))
-    return list(map(_row_tag, table.name + kind_of(table.kind).suffix, *keys))
+    return np.array([table.keys.get(key, absent) for key in ("vpp_stage", "micro_step", "call", "head")], np.int64)
+
+
+def _row_tags(kind: str, names: Iterable[str], keys: Ints) -> list[str]:
+    if kind == "scalars":
+        return list(names)
+    suffix = kind_of(kind).suffix
+    return list(map(_row_tag, (name + suffix for name in names), *keys.tolist()))
 
 
 @lru_cache(maxsize=2**18)
@@ -105,37 +116,46 @@ def _row_tag(name: str, stage: int, micro_step: int, call: int, head: int) -> st
 
 
 @lru_cache(maxsize=2**18)
-def _scalar_prefix(tag: str) -> bytes:
-    """A summary of one scalar, less the four bytes of its value."""
-    value = summary_pb2.Summary.Value(tag=_utf8(tag), simple_value=1.0)
-    return summary_pb2.Summary(value=[value]).SerializeToString()[:-4]
+def _zero_scalar(tag: str) -> bytes:
+    """A summary of one scalar, whose value is its last four bytes."""
+    return summary_pb2.Summary(value=[summary_pb2.Summary.Value(tag=_utf8(tag), simple_value=0.0)]).SerializeToString()
 
 
-def _as_float32(values: Floats) -> list[bytes]:
-    # TensorBoard holds float32; a larger finite value must not turn into an Inf that never happened.
-    limited = np.where(np.isinf(values), values, np.clip(values, -_FLOAT32_MAX, _FLOAT32_MAX))
-    return limited.astype("<f4").view("V4").tolist()
+@lru_cache(maxsize=128)
+def _scalar_layout(kind: str, names: tuple[str, ...], keys: bytes, ops: tuple[str, ...]) -> tuple[bytes, Ints]:
+    """A summary of zeros, and where each of its scalars ends. Most steps have the same rows as the last."""
+    tags = _row_tags(kind, names, np.frombuffer(keys, np.int64).reshape(4, -1))
+    endings = ["" if kind == "scalars" else f"/{op}" for op in ops]
+    scalars = [_zero_scalar(tag + ending) for ending in endings for tag in tags]
+    return b"".join(scalars), np.cumsum([len(scalar) for scalar in scalars])
 
 
 def _encode_scalars(table: Table) -> bytes:
-    tags = _row_tags(table)
-    parts: list[bytes] = []
-    for op, values in table.values.items():
-        ending = "" if table.kind == "scalars" else f"/{op}"
-        encoded = [_scalar_prefix(tag + ending) + value for tag, value in zip(tags, _as_float32(values), strict=True)]
-        parts += (encoded[row] for row in np.flatnonzero(~table.missing[op])) if op in table.missing else encoded
-    return b"".join(parts)
+    if not (len(table) and table.values):
+        return b""
+    zeros, ends = _scalar_layout(table.kind, tuple(table.name), _row_keys(table).tobytes(), tuple(table.values))
+    values = np.concatenate(list(table.values.values()))
+    # TensorBoard holds float32; a larger finite value must not turn into an Inf that never happened.
+    values = np.where(np.isinf(values), values, np.clip(values, -_FLOAT32_MAX, _FLOAT32_MAX))
+    encoded = np.frombuffer(bytearray(zeros), np.uint8)
+    at_every_byte = np.ndarray(len(encoded) - 3, "<f4", encoded, strides=(1,))
+    at_every_byte[ends - 4] = values
+    if table.missing:
+        gone = np.concatenate([table.missing.get(op, np.zeros(len(table), bool)) for op in table.values])
+        encoded = encoded[np.repeat(~gone, np.diff(ends, prepend=0))]
+    return encoded.tobytes()
 
 
 def _encode_histograms(table: Table) -> bytes:
     summary = summary_pb2.Summary()
     kind = table.kind.removeprefix(HISTOGRAM_PREFIX)
-    rows = zip(_row_tags(table), table.objects["bins"], *(table.values[op] for op in _HISTOGRAM_OPS), strict=True)
+    columns = (table.values.get(op, np.full(len(table), np.nan)) for op in _HISTOGRAM_OPS)
+    rows = zip(_row_tags(table.kind, table.name, _row_keys(table)), table.objects["bins"], *columns, strict=True)
     for tag, pairs, low, high, nans, infs in rows:
         if len(pairs):
             _fill_histogram(summary.value.add(tag=_utf8(f"{kind}/{tag}")).histo, pairs, low, high)
         for op, count in (("nans", nans), ("infs", infs)):
-            if count:
+            if count > 0:
                 summary.value.add(tag=_utf8(f"histogram_{op}/{kind}/{tag}"), simple_value=count)
     return summary.SerializeToString()
 
@@ -146,18 +166,18 @@ _HISTOGRAM_OPS = ("min", "max", "nans", "infs")
 def _fill_histogram(proto: summary_pb2.HistogramProto, pairs: Ints, low: float, high: float) -> None:
     bins, counts = pairs.T
     lower, upper = bin_edges(bins)
-    low = low if np.isfinite(low) else lower[0]
-    high = high if np.isfinite(high) else upper[-1]
-    lower, upper = np.clip(lower, low, high), np.clip(upper, low, high)
-    if low < high:
-        # TensorBoard spreads a count over its bucket's width, and loses a bucket that has none.
-        sliver = (high - low) * 1e-9
-        upper = np.where(upper == lower, upper + sliver, upper)
-        upper = np.maximum.accumulate(upper)
+    low = np.clip(low, lower[0], upper[0]) if np.isfinite(low) else lower[0]
+    high = np.clip(high, max(low, lower[-1]), upper[-1]) if np.isfinite(high) else upper[-1]
+    lower[0], upper[-1] = low, high
+    # TensorBoard spreads a count over its bucket's float32 width, and can lose a bucket that has none.
+    narrow = upper - lower < np.abs(upper) * _SLIVER
+    lower = np.where(narrow & (bins < 0), np.maximum(lower * (1 + _SLIVER), -_FLOAT32_MAX), lower)
+    upper = np.where(narrow & (bins > 0), np.minimum(upper * (1 + _SLIVER), _FLOAT32_MAX), upper)
+    upper[bins == 0] = lower[bins > 0].min(initial=(high - low) * 1e-9 or 1e-12)
     # Buckets touch, so an empty one fills each space between two bins.
     spaced = np.flatnonzero(lower[1:] > upper[:-1]) + 1
-    middles = (lower + upper) / 2
-    proto.min, proto.max, proto.num = low, max(high, upper[-1]), counts.sum()
+    middles = np.where(bins == 0, 0.0, (lower + upper) / 2)
+    proto.min, proto.max, proto.num = lower[0], upper[-1], counts.sum()
     proto.sum, proto.sum_squares = counts @ middles, counts @ middles**2
     proto.bucket_limit.extend(np.insert(upper, spaced, lower[spaced]).tolist())
     proto.bucket.extend(np.insert(counts, spaced, 0).tolist())

@@ -1,0 +1,185 @@
+"""Converts a run to event files in msprobe's layout: `<output>/rank<r>/<kind>/events.out.tfevents.*`."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import Progress
+
+from dumps_to_tb.discovery import RunFiles
+from dumps_to_tb.file_access import Streaming
+from dumps_to_tb.history import History
+from dumps_to_tb.selection import choose, known_kind, listed, runs_at
+from dumps_to_tb.sources import reading
+from dumps_to_tb.workers import Workers
+from monitor.messages import InputError, warn
+from monitor.records.event_writer import EVENT_FILE_PREFIX, EventFile, encode_incidents, encode_table
+from monitor.records.kinds import KINDS
+from monitor.records.layout import RankDirectory, Stamp, parse_stamp
+
+INCIDENTS = "incidents"
+_USUAL_KINDS = {*KINDS, "exp_avg", "exp_avg_sq"}
+_BYTES_PER_PROCESS = 2**22
+"""Less than this is converted before a new process has started."""
+
+StrPath = str | os.PathLike[str]
+
+
+def csv2tensorboard_by_step(
+    monitor_path: StrPath,
+    time_start: str | None = None,
+    time_end: str | None = None,
+    process_num: int = 1,
+    data_type_list: Iterable[str] | None = None,
+    output_dirpath: StrPath | None = None,
+) -> Path:
+    """Writes the newest run as event files, and returns the directory to give to `tensorboard --logdir`.
+
+    `time_start` and `time_end` are stamps such as `Dec03_21-34-40`; only directories in that range are read.
+    `data_type_list` names the kinds; by default all, and `incidents`. Converting again replaces the event files.
+    """
+    return convert(pick_run(monitor_path, time_start, time_end), output_dirpath, data_type_list, process_num)
+
+
+def pick_run(
+    path: StrPath,
+    time_start: str | None = None,
+    time_end: str | None = None,
+    run_id: str | None = None,
+    launch: str | None = None,
+) -> RunFiles:
+    start, end = _stamp(time_start), _stamp(time_end)
+    everything = runs_at(path)
+    in_range = (replace(r, launches=[x for x in r.launches if x.directory.within(start, end)]) for r in everything)
+    runs = [run for run in in_range if run.launches]
+    if not runs:
+        stamps = list(dict.fromkeys(_stamp_of(run) for run in everything))
+        wanted = f"from {time_start or 'the first'} to {time_end or 'the last'}"
+        raise InputError(f"No directory in {path} has a stamp {wanted}. Its runs began at {listed(stamps)}.")
+    files = choose(runs, run_id, launch)
+    if len(runs) > 1 and run_id is None and launch is None:
+        warn(
+            f"Converting the newest run, {files.run_id}, and leaving out {listed([run.run_id for run in runs[1:]])}. "
+            "Pick another by a time range, or with csv2tb --run-id."
+        )
+    return files
+
+
+@dataclass(frozen=True)
+class _Task:
+    history: History
+    kind: str
+    directory: Path
+    size: int
+
+
+def convert(files: RunFiles, output: StrPath | None, kinds: Iterable[str] | None, processes: int) -> Path:
+    if not isinstance(processes, int) or processes < 1:
+        raise InputError(f"The number of processes must be a whole number from 1, not {processes!r}.")
+    target = Path(os.path.expanduser(output or files.root / f"{_stamp_of(files)}-csv2tensorboard_by_step"))
+    histories = [History(files, rank, Streaming()) for rank in files.ranks]
+    wanted = _wanted_kinds(kinds, set().union(*(history.kinds() for history in histories)))
+    directories = {(h.rank, kind): target / f"rank{h.rank}" / kind for h in histories for kind in wanted}
+    _check_outside_runs(directories.values())
+    sizes = {(h.rank, kind): _size(h, kind) for h in histories for kind in wanted}
+    count = min(processes, len(sizes), 1 + sum(sizes.values()) // _BYTES_PER_PROCESS)
+    console = Console(stderr=True)
+    try:
+        target.mkdir(parents=True, exist_ok=True)
+        with closing(Workers(count)) as workers, Progress(console=console, redirect_stdout=False) as progress:
+            bar = progress.add_task("Converting", total=sum(sizes.values()))
+            for index, history in workers.run([partial(_prepared, history) for history in histories]):
+                histories[index] = history
+            tasks = [_Task(h, k, directories[h.rank, k], sizes[h.rank, k]) for h in histories for k in wanted]
+            tasks.sort(key=lambda task: -task.size)
+            for index, _ in workers.run([partial(_write, task) for task in tasks]):
+                progress.advance(bar, tasks[index].size)
+    except ChildProcessError:
+        raise
+    except OSError as error:
+        raise InputError(f"Cannot write to {target}: {error.strerror}. Choose another output directory.") from error
+    return target
+
+
+def _stamp(text: str | None) -> Stamp | None:
+    try:
+        return None if text is None else parse_stamp(str(text))
+    except ValueError as error:
+        raise InputError(f"{error}.") from None
+
+
+def _stamp_of(files: RunFiles) -> str:
+    return files.launches[0].directory.path.name.partition("-rank")[0]
+
+
+def _wanted_kinds(asked: Iterable[str] | None, present: set[str]) -> list[str]:
+    present = present | {INCIDENTS}
+    asked = [asked] if isinstance(asked, str) else list(asked or present)
+    # A script that lists msprobe's kinds should work on a run that lacks some.
+    absent = [kind for kind in asked if kind in _USUAL_KINDS and kind not in present]
+    if absent and len(absent) < len(asked):
+        warn(f"The run has no {listed(absent)} to convert.")
+        asked = [kind for kind in asked if kind not in absent]
+    return sorted({known_kind(kind, present) for kind in asked})
+
+
+def _check_outside_runs(directories: Iterable[Path]) -> None:
+    for directory in directories:
+        real = Path(os.path.realpath(directory))
+        if inside := next(filter(RankDirectory.at, [real, *list(real.parents)[:3]]), None):
+            raise InputError(f"The output would go into {inside}, which is part of a run. Choose another directory.")
+
+
+def _size(history: History, kind: str) -> int:
+    """Bytes to read, roughly, and never 0."""
+    kinds = [kind]
+    if kind == INCIDENTS:
+        kinds = list(history.kinds()) if any(launch.description is None for launch in history.launches) else []
+    size = 1
+    for path in {s.path for launch in history.launches for k in kinds for s in history.sources(launch, k)}:
+        with reading(path):
+            size += path.stat().st_size
+    return size
+
+
+def _prepared(history: History) -> History:
+    """Finds once, for all of a rank's kinds, which steps were run again."""
+    history.reruns()
+    return history
+
+
+def _write(task: _Task) -> None:
+    """The new file's name sorts after the old ones, so a TensorBoard that is open moves on to it."""
+    old = list(task.directory.glob(f"{EVENT_FILE_PREFIX}*"))
+    summaries = _incidents if task.kind == INCIDENTS else _rows
+    file = None
+    try:
+        for step, summary in summaries(task):
+            file = file or EventFile(task.directory)
+            file.write(step, time.time(), summary)
+        if file:
+            file.close()
+    except BaseException:
+        if file:
+            file.path.unlink(missing_ok=True)
+            file.close()
+        raise
+    for path in old:
+        path.unlink(missing_ok=True)
+
+
+def _rows(task: _Task) -> Iterator[tuple[int, bytes]]:
+    return ((step, encode_table(table)) for step, table in task.history.steps(task.kind))
+
+
+def _incidents(task: _Task) -> Iterator[tuple[int, bytes]]:
+    found = task.history.incidents()
+    for step in sorted({incident.step for incident in found}):
+        yield step, encode_incidents(incident for incident in found if incident.step == step)
