@@ -1,0 +1,54 @@
+"""Reads a request's parameters. Anything unusable is an InputError that gives the reason."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import TypeVar
+
+from dumps_to_tb.views import ALL_STEPS, Steps
+from monitor.messages import InputError
+
+MAX_LENGTH = 4096
+
+Text = TypeVar("Text", bound=str)
+
+
+class Parameters:
+    def __init__(self, arguments: Mapping[str, str]) -> None:
+        self._arguments = arguments
+
+    def text(self, name: str, default: str | None = None) -> str:
+        value = self._arguments.get(name, default)
+        if value is None:
+            raise InputError(f"The parameter {name!r} is missing.")
+        if len(value) > MAX_LENGTH:
+            raise InputError(f"The parameter {name!r} is longer than {MAX_LENGTH} characters.")
+        return value
+
+    def choice(self, name: str, choices: Sequence[Text], default: Text | None = None) -> Text:
+        value = self.text(name, default)
+        for choice in choices:
+            if choice == value:
+                return choice
+        raise InputError(f"The parameter {name!r} is {value!r}; it must be one of: {', '.join(choices)}.")
+
+    def integer(self, name: str, default: int) -> int:
+        if name not in self._arguments:
+            return default
+        value = self.text(name)
+        if not re.fullmatch(r"[0-9]{1,18}", value):
+            raise InputError(f"The parameter {name!r} is {value!r}; it must be a whole number from 0.")
+        return int(value)
+
+    def rank(self, ranks: Sequence[int], default: int | None = None) -> int:
+        rank = self.integer("rank", ranks[0] if default is None else default)
+        if rank not in ranks:
+            raise InputError(f"The run has no rank {rank}; its ranks lie from {ranks[0]} to {ranks[-1]}.")
+        return rank
+
+    def steps(self) -> Steps:
+        first, last = self.integer("first", ALL_STEPS[0]), self.integer("last", ALL_STEPS[1])
+        if first > last:
+            raise InputError(f"The parameter 'first' ({first}) comes after 'last' ({last}).")
+        return first, last

@@ -1,0 +1,65 @@
+"""What TensorBoard loads at every start, whatever its log directory holds: so the readers are imported late."""
+
+from __future__ import annotations
+
+import threading
+from functools import cached_property, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tensorboard.plugins import base_plugin
+from werkzeug import Request, Response
+
+from tb_plugin.assets import serve_asset
+
+if TYPE_CHECKING:
+    from tb_plugin.logdir import Logdir
+
+_ROUTES = ("runs", "run", "timeline", "heatmap", "layer")
+_SEARCH_WAIT_SECONDS = 10
+
+
+class TrainerMonPlugin(base_plugin.TBPlugin):
+    plugin_name = "trainermon"
+
+    def __init__(self, context: base_plugin.TBContext) -> None:
+        # Empty under --logdir_spec, where a Path would stand for the working directory.
+        is_local = context.logdir and "://" not in context.logdir
+        self._root = Path(context.logdir).expanduser().absolute() if is_local else None
+        self._has_runs = False
+        self._search = threading.Thread()
+
+    def frontend_metadata(self) -> base_plugin.FrontendMetadata:
+        # The page follows a running job by itself.
+        return base_plugin.FrontendMetadata(
+            es_module_path="/static/index.js", tab_name="TrainerMon", disable_reload=True
+        )
+
+    def get_plugin_apps(self) -> dict[str, Any]:
+        handlers = {f"/{route}": partial(self._serve, route) for route in _ROUTES} | {"/static/*": serve_asset}
+        return {path: Request.application(handler) for path, handler in handlers.items()}
+
+    def is_active(self) -> bool:
+        """All of TensorBoard waits for this, so a slow search goes on in the background and a later call answers."""
+        if self._root and not self._has_runs and not self._search.is_alive():
+            search = threading.Thread(target=self._look_for_runs, name="trainermon-search", daemon=True)
+            search.start()
+            self._search = search
+            search.join(_SEARCH_WAIT_SECONDS)
+        return self._has_runs
+
+    def _look_for_runs(self) -> None:
+        from dumps_to_tb.discovery import find_runs
+
+        self._has_runs = bool(self._root and find_runs(self._root))
+
+    @cached_property
+    def _logdir(self) -> Logdir:
+        from tb_plugin.logdir import Logdir
+
+        return Logdir(self._root)
+
+    def _serve(self, route: str, request: Request) -> Response:
+        from tb_plugin import routes
+
+        return routes.respond(getattr(routes, route), self._logdir, request)

@@ -1,0 +1,54 @@
+/** How kinds, layers and numbers are written on the page. */
+
+/** @type {Record<string, string>} */
+const KINDS = {
+  actv: "Activations",
+  actv_grad: "Activation gradients",
+  grad_unreduced: "Gradients, this rank's own",
+  grad_reduced: "Gradients",
+  param_origin: "Weights before the step",
+  param_updated: "Weights after the step",
+  update: "Updates",
+  buffer: "Buffers",
+  other: "Momentum-gradient agreement",
+  adam_update: "Adam's update",
+  adam_ratio: "Adam's ratio",
+  linear_hook: "Stable rank",
+  attention_hook: "Attention",
+  attention_head: "Attention by head",
+  moe_router_weight_hook: "Router weights",
+  moe_router_logit_hook: "Router logits",
+  cc: "Communication",
+  scalars: "Scalars",
+};
+
+/** @param {string} kind */
+export function kindTitle(kind) {
+  return Object.hasOwn(KINDS, kind) ? KINDS[kind] : `Optimizer's ${kind}`;
+}
+
+/**
+ * The root module's path is empty, which would read as a mistake.
+ * @param {string} layer
+ */
+export function layerTitle(layer) {
+  return layer.replace(/^(vp\d+:)?(?=\.|:head\d+$|$)/, "$1(model)");
+}
+
+/**
+ * @param {number} value
+ * @param {number} [digits]
+ */
+export function number(value, digits = 4) {
+  const size = Math.abs(value);
+  const rounded = Number(value.toPrecision(digits));
+  return size !== 0 && (size < 1e-3 || size >= 1e6) ? rounded.toExponential() : String(rounded);
+}
+
+/**
+ * @param {number} first
+ * @param {number} last
+ */
+export function stepRange(first, last) {
+  return first === last ? `step ${first}` : `steps ${first}–${last}`;
+}
