@@ -105,7 +105,7 @@ def heatmap(
     levels, oddness = _levels(values, present & (states == _FINITE), codes, scale)
     step = table.keys["step"]
     rows = np.flatnonzero(present & (row_of[codes] >= 0) & _within(step, steps))
-    bins = _Bins.over(step[rows], MAX_COLUMNS)
+    bins = _Bins.over(step, rows, MAX_COLUMNS)
 
     def extremes(chosen: Ints, cells: Ints, count: int) -> Ints:
         worst = _is_largest(states[chosen].astype(np.float64), cells, count)
@@ -160,7 +160,7 @@ def _line(table: Table, op: str, steps: Steps) -> dict[str, Any]:
     values, states, present = _column(table, op)
     step = table.keys["step"]
     present = present & _within(step, steps)
-    bins = _Bins.over(step[present], MAX_POINTS)
+    bins = _Bins.over(step, np.flatnonzero(present), MAX_POINTS)
     finite = present & (states == _FINITE)
     oddness = _levels(values, finite, np.zeros_like(step), "raw")[1]
     points = pd.DataFrame({"value": values, "oddness": oddness})[finite].groupby(bins.of(step[finite]))
@@ -186,10 +186,10 @@ class _Bins:
     count: int
 
     @classmethod
-    def over(cls, steps: Ints, limit: int) -> _Bins:
-        if not len(steps):
+    def over(cls, steps: Ints, shown: Ints, limit: int) -> _Bins:
+        if not len(shown):
             return cls(0, 1, 0)
-        first, last = int(steps.min()), int(steps.max())
+        first, last = int(steps[shown].min()), int(steps[shown].max())
         # What is recorded every 50 steps gets bins of 50, not 49 empty ones in between.
         stride = int(np.gcd.reduce(steps - first)) or 1
         width = stride * max(1, math.ceil((last - first) / stride / (limit - 1)))
@@ -249,7 +249,7 @@ def _column(table: Table, op: str) -> tuple[Floats, Ints, Bools]:
     """Each row's value, its state, and whether it has a value at all."""
     values = table.values[op]
     states = np.select([np.isnan(values), values == np.inf, values == -np.inf], [_NAN, _INF, _MINUS_INF], _FINITE)
-    if op not in COUNT_OPS and not table.values.keys().isdisjoint(("nans", "min", "max", "mean")):
+    if op not in COUNT_OPS and not table.values.keys().isdisjoint(("max", "mean")):
         # The tensor decides: a mask's norm is +Inf, and the share of zeros in a tensor of NaN is a harmless 0.
         tensors = TensorRows(table)
         states[tensors.minus_inf & (states != _FINITE)] = _MINUS_INF

@@ -159,7 +159,7 @@ function describe({ rows, matched, total, columns }) {
   return [
     matched < total ? `${matched} of ${total} rows` : `${total} ${total === 1 ? "row" : "rows"}`,
     rows.length < matched && `folded into ${rows.length}; filter to see each`,
-    columns.width > 1 && `a cell is the most extreme record of ${columns.width} steps`,
+    columns.width > 1 && `a cell shows the extreme of ${columns.width} steps`,
     "drag to zoom",
   ]
     .filter(Boolean)

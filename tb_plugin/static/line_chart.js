@@ -17,12 +17,13 @@ export function lineChart(lines) {
   // On a linear axis one blow-up flattens everything before it.
   const isLog = low > 0 && high / low > 100;
   const decades = Math.ceil(Math.log10(high / low) / 3);
+  const linear = { type: "linear", nticks: 5, rangemode: low < 0 ? "normal" : "nonnegative" };
   return {
     traces: [...lines.flatMap(([name, line], index) => band(name, line, index)), ...crosses(lines)],
     layout: {
       hovermode: "x unified",
       yaxis: {
-        ...(isLog ? { type: "log", dtick: decades } : { type: "linear", nticks: 5, rangemode: low < 0 ? "normal" : "nonnegative" }),
+        ...(isLog ? { type: "log", dtick: decades } : linear),
         exponentformat: "e",
         showticklabels: lows.length > 0,
       },
@@ -35,6 +36,7 @@ export function lineChart(lines) {
  * @param {string} name
  * @param {Line} line
  * @param {number} index
+ * @returns {object[]}
  */
 function band(name, { step, low, high }, index) {
   const color = colour(`line-${index}`);

@@ -18,6 +18,7 @@ const KINDS = {
   attention_head: "Attention by head",
   moe_router_weight_hook: "Router weights",
   moe_router_logit_hook: "Router logits",
+  adhoc: "Ad hoc tensors",
   cc: "Communication",
   scalars: "Scalars",
 };

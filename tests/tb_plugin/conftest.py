@@ -1,0 +1,154 @@
+"""Real TensorBoard processes on loopback, and a real browser. Both are shared, since they are slow to start."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.error import HTTPError
+from urllib.parse import urlencode
+from urllib.request import ProxyHandler, build_opener
+
+import numpy as np
+import pytest
+
+from monitor.records.csv_writer import CsvFiles
+from monitor.records.description import Description, Process, write_description
+from monitor.records.layout import RankDirectory
+from monitor.records.table import Table, object_column
+
+PATIENCE_SECONDS = 60
+CHROMIUM_FLAGS = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+]
+
+
+@dataclass
+class Board:
+    url: str
+    logdir: Path
+
+    def fetch(self, path):
+        try:
+            with build_opener(ProxyHandler({})).open(self.url + path, timeout=PATIENCE_SECONDS) as response:
+                return response.status, response.read()
+        except HTTPError as error:
+            with error:
+                return error.code, error.read()
+
+    def get(self, route, status=200, **parameters):
+        code, body = self.fetch(f"data/plugin/trainermon/{route}?{urlencode(parameters)}")
+        assert code == status, body
+        return json.loads(body, parse_constant=lambda word: pytest.fail(f"{word} is not JSON"))
+
+    def run_id(self, folder):
+        (run_id,) = (run["id"] for run in self.get("runs")["runs"] if run["id"].startswith(f"{folder}/"))
+        return run_id
+
+    def listing(self):
+        return json.loads(self.fetch("data/plugins_listing")[1])["trainermon"]
+
+
+@contextmanager
+def tensorboard(logdir, scratch, *flags):
+    log = scratch / "tensorboard.log"
+    command = [sys.executable, "-m", "tensorboard.main", f"--logdir={logdir}", "--host=127.0.0.1", "--port=0", *flags]
+    with log.open("w") as output:
+        process = subprocess.Popen(command, stdout=output, stderr=output, env=os.environ | {"TMPDIR": str(scratch)})
+    try:
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while not (started := re.search(r" at (http://127\.0\.0\.1:\S+) ", log.read_text())):
+            assert process.poll() is None and time.monotonic() < deadline, log.read_text()
+            time.sleep(0.1)
+        yield Board(started[1], logdir)
+    finally:
+        process.terminate()
+        process.wait()
+
+
+@pytest.fixture(scope="session")
+def board(tmp_path_factory):
+    """Each test writes its run into a folder of its own under `logdir`."""
+    with tensorboard(tmp_path_factory.mktemp("logs"), tmp_path_factory.mktemp("board")) as started:
+        yield started
+
+
+@pytest.fixture(scope="session")
+def samples_board(samples, tmp_path_factory):
+    with tensorboard(samples, tmp_path_factory.mktemp("board"), "--path_prefix=/some/prefix") as started:
+        yield started
+
+
+@pytest.fixture
+def empty_board(tmp_path):
+    (tmp_path / "logs").mkdir()
+    with tensorboard(tmp_path / "logs", tmp_path) as started:
+        yield started
+
+
+@pytest.fixture(scope="session")
+def write_run():
+    """Writes one rank's CSV and description, and no event file: `norms` maps each name to its norm at each step."""
+
+    def write(root, norms, kind="actv", rank=0, gaps=()):
+        directory = RankDirectory.create(root, rank).path
+        write_description(directory, Description("job", "launch", time.time(), 0, Process(rank), gaps=list(gaps)))
+        files = CsvFiles(directory, launch=0)
+        for step, values in enumerate(np.array(list(norms.values()), dtype=float).T):
+            keys = {"vpp_stage": np.zeros(len(norms), dtype=int), "step": np.full(len(norms), step)}
+            if kind == "actv":
+                keys["micro_step"] = keys["vpp_stage"]
+            files.write(Table(kind, object_column(list(norms)), keys, {"norm": values}), step, 1000, ndigits=6)
+        files.close()
+        return directory
+
+    return write
+
+
+@pytest.fixture(scope="module")
+def browser():
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
+    if chromium is None:
+        missing = pytest.fail if os.environ.get("CI") else pytest.skip
+        missing("The browser tests need `chromium` on PATH: on Debian, `apt-get install chromium`.")
+    from playwright.sync_api import expect, sync_playwright
+
+    expect.set_options(timeout=PATIENCE_SECONDS * 500)
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium, args=CHROMIUM_FLAGS)
+
+
+@pytest.fixture
+def errors():
+    return []
+
+
+@pytest.fixture
+def page(browser, errors):
+    """Fails the test on an error from our frame, and on any request of ours that leaves TensorBoard."""
+    page = browser.new_page(viewport={"width": 1400, "height": 900})
+
+    def on_console(message):
+        if message.type == "error" and "trainermon" in message.location["url"]:
+            errors.append(message.text)
+
+    def on_request(request):
+        if request.frame != page.main_frame and not request.url.startswith(("http://127.0.0.1:", "data:", "blob:")):
+            errors.append(f"requested {request.url}")
+
+    page.on("console", on_console)
+    page.on("request", on_request)
+    page.on("pageerror", lambda error: errors.append(error.stack))
+    yield page
+    page.close()
+    assert errors == []
