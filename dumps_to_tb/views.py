@@ -249,11 +249,12 @@ def _column(table: Table, op: str) -> tuple[Floats, Ints, Bools]:
     """Each row's value, its state, and whether it has a value at all."""
     values = table.values[op]
     states = np.select([np.isnan(values), values == np.inf, values == -np.inf], [_NAN, _INF, _MINUS_INF], _FINITE)
-    if op not in COUNT_OPS and not table.values.keys().isdisjoint(("max", "mean")):
+    if op not in COUNT_OPS and not table.values.keys().isdisjoint(("nans", "max", "mean")):
         # The tensor decides: a mask's norm is +Inf, and the share of zeros in a tensor of NaN is a harmless 0.
         tensors = TensorRows(table)
-        states[tensors.minus_inf & (states != _FINITE)] = _MINUS_INF
-        states[tensors.bad & ~tensors.minus_inf] = _INF
+        masks = tensors.minus_inf & ("max" in table.values or "mean" in table.values)  # else the sign is unknown
+        states[masks & (states != _FINITE)] = _MINUS_INF
+        states[tensors.bad & ~masks] = _INF
         states[tensors.nan] = _NAN
     return values, states, ~table.missing.get(op, np.zeros(len(table), dtype=bool))
 

@@ -114,7 +114,7 @@ function nothingFound(logdir) {
   }
   return [
     element("h2", {}, "No monitor output yet"),
-    element("p", {}, "Nothing under ", element("code", {}, logdir), " is CSV output of TrainerMon or msprobe."),
+    element("p", {}, "Nothing under ", element("code", {}, logdir), " is output of TrainerMon or msprobe."),
     element("p", {}, "Point --logdir at a monitor_output directory or above it, or add this to your training script:"),
     element("pre", {}, "from monitor import TrainerMon\n\nTrainerMon().monitor(model, optimizer)"),
     element("p", {}, "This page fills in as soon as the job writes."),

@@ -70,6 +70,7 @@ def test_a_mask_is_told_from_an_overflow():
     assert views.heatmap(rows, "norm")["value"] == [["-Inf", "Inf"]]
     assert views.heatmap(rows, "max")["value"] == [[0, "Inf"]]
     assert views.heatmap(rows, "infs")["value"] == [[3, 3]]
+    assert views.heatmap(one_layer([inf], nans=0), "norm")["value"] == [["Inf"]]
 
 
 def test_a_tensor_with_nan_shows_as_nan_in_a_finite_statistic():
