@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import time
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -14,13 +13,14 @@ from rich.console import Console
 from rich.progress import Progress
 
 from dumps_to_tb.discovery import RunFiles
+from dumps_to_tb.event_directory import replace_events
 from dumps_to_tb.file_access import Streaming
 from dumps_to_tb.history import History
 from dumps_to_tb.selection import choose, known_kind, listed, runs_at
 from dumps_to_tb.sources import reading
 from dumps_to_tb.workers import Workers
 from monitor.messages import InputError, warn
-from monitor.records.event_writer import EVENT_FILE_PREFIX, EventFile, encode_incidents, encode_table
+from monitor.records.event_writer import encode_incidents, encode_table
 from monitor.records.kinds import KINDS
 from monitor.records.layout import RankDirectory, Stamp, parse_stamp
 
@@ -156,23 +156,9 @@ def _prepared(history: History) -> History:
 
 
 def _write(task: _Task) -> None:
-    """The new file's name sorts after the old ones, so a TensorBoard that is open moves on to it."""
-    old = list(task.directory.glob(f"{EVENT_FILE_PREFIX}*"))
-    summaries = _incidents if task.kind == INCIDENTS else _rows
-    file = None
-    try:
-        for step, summary in summaries(task):
-            file = file or EventFile(task.directory)
-            file.write(step, time.time(), summary)
-        if file:
-            file.close()
-    except BaseException:
-        if file:
-            file.path.unlink(missing_ok=True)
-            file.close()
-        raise
-    for path in old:
-        path.unlink(missing_ok=True)
+    summaries = _incidents(task) if task.kind == INCIDENTS else _rows(task)
+    # CSV rows have no time; one that never changes lets a second conversion add to the first.
+    replace_events(task.directory, summaries, task.history.launches[0].started_at)
 
 
 def _rows(task: _Task) -> Iterator[tuple[int, bytes]]:

@@ -104,7 +104,7 @@ def _runs_of(root: Path, directories: list[RankDirectory], boundary: Path | None
         for description in descriptions:
             add(description.run_id, directory, description.launch, description, description.launch_id)
     written_at = {
-        directory: descriptions[0].started_at if descriptions else _modified(directory.path)
+        directory: _modified(directory.path)
         for directory, descriptions in described.items()
         if not descriptions or descriptions[0].launch > 0
     }

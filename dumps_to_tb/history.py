@@ -19,7 +19,7 @@ from dumps_to_tb.file_access import FileAccess
 from dumps_to_tb.sources import Source, list_sources
 from dumps_to_tb.tables import by_step, concatenate, settled, split_steps
 from monitor.diagnosis import Diagnosis
-from monitor.records.event_reader import EventReader
+from monitor.records.event_reader import HEADLINE, EventReader
 from monitor.records.incidents import Incident, read_incidents
 from monitor.records.kinds import HISTOGRAM_PREFIX
 from monitor.records.layout import launch_file
@@ -40,18 +40,22 @@ class History:
         self._boundary = files.boundary
         self._access = access
         self._listings: dict[Path, list[Source]] = {}
+        self._kinds: set[str] | None = None
         self._reruns: list[range] | None = None
 
     def kinds(self) -> set[str]:
-        """By the names of the files, so a kind may turn out to have no rows."""
-        kinds = set()
-        for launch in self.launches:
-            own = {source.kind for source in self._listing(launch)}
-            kinds |= own | ({COMMUNICATION} if "other" in own and launch.description is None else set())
-        return kinds
+        """Mostly by the names of the files, so a kind may turn out to have no rows."""
+        if self._kinds is None:
+            self._kinds = {kind for one in self.launches for s in self._listing(one) for kind in self._kinds_in(one, s)}
+        return self._kinds
 
     def sources(self, launch: Launch, kind: str) -> list[Source]:
-        kinds = (kind, "other") if kind == COMMUNICATION else (kind,)
+        """The files that may hold the kind."""
+        kinds = {kind}
+        if kind == COMMUNICATION:
+            kinds.add("other")
+        elif kind == "scalars" or kind.startswith(HISTOGRAM_PREFIX):
+            kinds.add(HEADLINE)
         return [source for source in self._listing(launch) if source.kind in kinds]
 
     def parts(self, launch: Launch, kind: str) -> list[Table]:
@@ -102,7 +106,7 @@ class History:
 
         process = launch.description.process if launch.description else None
         diagnosis = Diagnosis(self.rank, process.host if process else None, self._world_size)
-        kinds = dict.fromkeys(s.kind for s in self._listing(launch) if not s.kind.startswith(HISTOGRAM_PREFIX))
+        kinds = sorted(k for k in self.kinds() if k != COMMUNICATION and not k.startswith(HISTOGRAM_PREFIX))
         for step, found in groupby(heapq.merge(*map(steps, kinds), key=itemgetter(0)), key=itemgetter(0)):
             tables = {table.kind: table for _, table in found if table.values}
             diagnosis.observe(StepRecord(step, tables))
@@ -114,30 +118,28 @@ class History:
             return None
         return self._access.attempt(path, partial(read_incidents, launch.directory.path, launch.number))
 
+    def _kinds_in(self, launch: Launch, source: Source) -> set[str]:
+        if source.kind == HEADLINE:
+            return {table.kind for table in self._own(launch, source)}
+        return {"other", COMMUNICATION} if source.kind == "other" and not launch.description else {source.kind}
+
     def _listing(self, launch: Launch) -> list[Source]:
+        """The CSV files; or the event files, which hold less, where the launch wrote no CSV."""
         path = launch.directory.path
         if path not in self._listings:
             self._listings[path] = self._access.attempt(path, partial(list_sources, path, self._boundary)) or []
-        return self._listings[path]
+        csv_files = [source for source in self._listings[path] if source.steps]
+        formats = launch.description.config.get("format") if launch.description else None
+        if csv_files and "csv" in str(formats or "csv"):
+            return csv_files
+        return [source for source in self._listings[path] if not source.steps]
 
     def _files(self, launch: Launch, kind: str) -> Iterator[tuple[int, Iterator[Table]]]:
-        """Each file's tables, after the lowest step that a later file may hold. CSV where there is any, else events."""
+        """Each file's tables, after the lowest step that a later file may hold."""
         sources = self.sources(launch, kind)
-        csv_files = [source for source in sources if source.steps]
-        floors = [source.steps.first for source in csv_files[1:] if source.steps] + [_NO_LIMIT]
-        has_csv = False
-
-        def noted(source: Source) -> Iterator[Table]:
-            nonlocal has_csv
-            for table in self._own(launch, source):
-                has_csv = True
-                if table.kind == kind:
-                    yield table
-
-        yield from zip(floors, map(noted, csv_files), strict=False)
-        event_files = [] if has_csv else [source for source in sources if not source.steps and source.kind == kind]
-        for source in event_files:
-            yield _NO_LIMIT if source is event_files[-1] else 0, self._own(launch, source)
+        floors = [source.steps.first if source.steps else 0 for source in sources[1:]] + [_NO_LIMIT]
+        for floor, source in zip(floors, sources, strict=False):
+            yield floor, (table for table in self._own(launch, source) if table.kind == kind)
 
     def _own(self, launch: Launch, source: Source) -> Iterator[Table]:
         """Launches made with `append_output` share a directory."""
@@ -175,14 +177,10 @@ class History:
 
     def _last_step(self, launch: Launch) -> int:
         last = -1
-        for source in sorted(self._listing(launch), key=lambda s: -s.steps.last if s.steps else 1):
-            needed = source.steps.last > last if source.steps else last < 0 or not self._has_csv(launch)
-            for table in self._own(launch, source) if needed else ():
-                last = max(last, int(table.keys["step"].max()))
+        for source in sorted(self._listing(launch), key=lambda source: -source.steps.last if source.steps else 0):
+            if source.steps is None or source.steps.last > last:
+                last = max([last, *(int(table.keys["step"].max()) for table in self._own(launch, source))])
         return last
-
-    def _has_csv(self, launch: Launch) -> bool:
-        return not launch.number and any(source.steps for source in self._listing(launch))
 
 
 def _with_floors(tables: Iterator[Table], later_files: int) -> Iterator[tuple[int, Table]]:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from dumps_to_tb.discovery import is_inside
 from monitor.messages import InputError, warn
 from monitor.records.csv_reader import CsvReader
-from monitor.records.event_reader import EventReader
+from monitor.records.event_reader import HEADLINE, EventReader
 from monitor.records.event_writer import EVENT_FILE_PREFIX
 from monitor.records.layout import CsvName
 from monitor.records.table import Table
@@ -42,7 +42,7 @@ def reading(path: Path) -> Iterator[None]:
 
 
 def list_sources(directory: Path, boundary: Path | None) -> list[Source]:
-    """CSV files by kind and step, then the event files of the format "tensorboard"."""
+    """CSV files by kind and step, then event files."""
     csv_files, event_files = [], []
     with reading(directory), os.scandir(directory) as entries:
         for entry in entries:
@@ -51,11 +51,13 @@ def list_sources(directory: Path, boundary: Path | None) -> list[Source]:
                 continue
             if (name := CsvName.parse(entry.name)) and entry.is_file():
                 csv_files.append((name, path))
+            elif entry.name.startswith(EVENT_FILE_PREFIX) and entry.is_file():
+                event_files.append(path)
             elif entry.is_dir() and entry.name.replace("_", "a").isalnum():
                 found = path.glob(f"{EVENT_FILE_PREFIX}*")
                 event_files += [file for file in found if is_inside(file, boundary) and file.is_file()]
     return [Source(path, name.kind, name) for name, path in sorted(csv_files)] + [
-        Source(path, path.parent.name, None) for path in sorted(event_files)
+        Source(path, HEADLINE if path.parent == directory else path.parent.name, None) for path in sorted(event_files)
     ]
 
 

@@ -53,7 +53,7 @@ class Rows:
 
 def clean_columns(block: Block, header: Header) -> Columns | None:
     """None unless every row has all its cells and every number is plain."""
-    if header.padded or not all(header.columns) or block.text.isspace():
+    if header.padded or header.delimiter == ";" or not all(header.columns) or block.text.isspace():
         return None
     dtype = [(column, object if column in TEXT_COLUMNS else np.float64) for column in header.columns]
     try:
@@ -109,7 +109,7 @@ def any_columns(rows: Rows) -> Columns:
 
 def _has_decimal_comma(rows: Rows, numbers: dict[str, tuple[str, ...]]) -> bool:
     """`1,234` can be read two ways, so the cells that can be read only one way decide."""
-    if not any("," in "".join(cells) for cells in numbers.values()):
+    if rows.header.delimiter != ";" and not any("," in "".join(cells) for cells in numbers.values()):
         return False
     examples: dict[tuple[bool, bool], tuple[int, str]] = {}
     for cells in numbers.values():
@@ -121,7 +121,7 @@ def _has_decimal_comma(rows: Rows, numbers: dict[str, tuple[str, ...]]) -> bool:
     if point and comma:
         problem = f"{comma[1]!r} has a decimal comma, but {point[1]!r} on line {rows.lines[point[0]]} has a point"
         raise rows.error(comma[0], problem, _PLAIN_NUMBERS)
-    if either and not (point or comma or rows.header.delimiter == ";"):
+    if either and not (point or comma or (rows.header.delimiter == ";" and "." not in either[1])):
         raise rows.error(either[0], f"the mark in {either[1]!r} may be for decimals or thousands", _PLAIN_NUMBERS)
     return not point
 

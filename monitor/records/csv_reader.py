@@ -17,7 +17,7 @@ from monitor.records.csv_cells import INTEGER_COLUMNS, Columns, Rows, any_column
 from monitor.records.csv_text import Block, Header, line_error, open_utf8, read_blocks, read_header, read_tail
 from monitor.records.csv_writer import TEXT_GUARD
 from monitor.records.histogram import parse_bins
-from monitor.records.kinds import HISTOGRAM_PREFIX, kind_of
+from monitor.records.kinds import COUNT_OPS, HISTOGRAM_PREFIX, kind_of
 from monitor.records.msprobe_rows import COMMUNICATION, split_communication, without_placeholders
 from monitor.records.table import Ints, Objects, Table, object_column
 
@@ -132,6 +132,9 @@ def _table(kind: str, columns: Columns) -> Table:
     if "bins" in columns.text:
         objects["bins"] = object_column([_bins(row, cell) for row, cell in enumerate(columns.text["bins"])])
     values = {op: column for op, column in columns.numbers.items() if op not in INTEGER_COLUMNS}
+    for op in COUNT_OPS & values.keys():
+        if (broken := values[op] > np.floor(values[op])).any():
+            raise _BadCell(int(broken.argmax()), op, "expected a count, with no thousands separator")
     return Table(kind, object_column(list(map(_text_reader(spec.suffix), names))), keys, values, columns.empty, objects)
 
 

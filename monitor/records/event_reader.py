@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import re
 import struct
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
@@ -22,13 +23,18 @@ from monitor.records.histogram import LAST_BIN, MANTISSA_SHIFT
 from monitor.records.kinds import HISTOGRAM_PREFIX, kind_of
 from monitor.records.table import Ints, Table, object_column
 
+HEADLINE = ""
+"""Stands for the kind of the file in a rank's own directory, which holds the scalars and all histograms."""
 MAX_EVENT_BYTES = 2**28
 _ROWS_PER_TABLE = 2**15
 _KEYS = ("vpp_stage", "micro_step", "call", "head")
+_HISTOGRAM_TAG = re.compile(r"(histogram_(?P<op>nans|infs)/)?(?P<kind>\w+)/(?P<row>vp\d+:.*)", re.DOTALL)
 _ROW_TAG = re.compile(r"vp(\d{1,9}):(.*?)(?::micro(\d{1,9}))?(?::call(\d{1,9}))?(?::head(\d{1,9}))?", re.DOTALL)
 
 Row = tuple[str, int, int, int, int]
 """The name, then `_KEYS`."""
+Rows = dict[tuple[int, Row], dict[str, Any]]
+"""The cells of each step and row."""
 
 
 class EventReader:
@@ -43,24 +49,22 @@ class EventReader:
 
     def read(self) -> Iterator[Table]:
         self.cut = None
-        rows: dict[tuple[int, Row], dict[str, Any]] = {}
+        rows: dict[str, Rows] = defaultdict(dict)
         with self.path.open("rb") as file:
             file.seek(self.offset)
-            while True:
-                try:
-                    event = self._next(file)
-                except InputError:
-                    if rows:
-                        yield _table(self._kind, rows)
-                    raise
-                for value in event.summary.value if event else ():
-                    if cells := _cells(self._kind, value):
-                        rows.setdefault((event.step, cells[0]), {}).update(cells[1])
-                if rows and (event is None or len(rows) >= _ROWS_PER_TABLE):
-                    yield _table(self._kind, rows)
-                    rows = {}
-                if event is None:
-                    return
+            try:
+                while event := self._next(file):
+                    for value in event.summary.value:
+                        if place := _place(self._kind, value.tag, value.WhichOneof("value")):
+                            kind, row, op = place
+                            cells = rows[kind].setdefault((event.step, row), {})
+                            cells.update({op: value.simple_value} if op else _histogram_cells(value.histo))
+                    if sum(map(len, rows.values())) >= _ROWS_PER_TABLE:
+                        yield from _drained(rows)
+            except InputError:
+                yield from _drained(rows)
+                raise
+        yield from _drained(rows)
 
     def started_at(self) -> float:
         """When the file was opened, which tells the launch that wrote it; 0 while it is empty."""
@@ -97,36 +101,31 @@ class EventReader:
         return InputError(f"{self.path}, byte {self.offset}: {problem}. {fix}")
 
 
-def _cells(kind: str, value: summary_pb2.Summary.Value) -> tuple[Row, dict[str, Any]] | None:
-    """The row that a value belongs to, and what it adds. None for a tag that is not ours."""
-    holds = value.WhichOneof("value")
-    place = _place(kind, value.tag, holds == "histo") if holds in ("simple_value", "histo") else None
-    if place is None:
-        return None
-    if holds == "histo":
-        bins = _bins(value.histo)
-        high = value.histo.max if bins[-1:, 0].any() else 0.0
-        return place[0], {"min": value.histo.min, "max": high, "bins": bins}
-    return place[0], {place[1]: value.simple_value}
-
-
 @lru_cache(maxsize=2**18)
-def _place(kind: str, tag: str, is_histogram: bool) -> tuple[Row, str] | None:
-    if is_histogram and not kind.startswith(HISTOGRAM_PREFIX):
+def _place(kind: str, tag: str, holds: str | None) -> tuple[str, Row, str] | None:
+    """The kind, row and op of a value; a histogram has no op. None for what is no row of ours."""
+    if holds not in ("simple_value", "histo"):
         return None
-    if kind == "scalars":
-        return (tag, 0, -1, 0, -1), "value"
-    if kind.startswith(HISTOGRAM_PREFIX):
-        op, _, tag = ("", "", tag) if is_histogram else tag.removeprefix(HISTOGRAM_PREFIX).partition("/")
-        tag = tag.partition("/")[2]
+    histogram = _HISTOGRAM_TAG.fullmatch(tag)
+    if histogram and (holds == "histo") == (histogram["op"] is None):
+        kind, tag, op = HISTOGRAM_PREFIX + histogram["kind"], histogram["row"], histogram["op"] or ""
+    elif holds == "histo" or kind.startswith(HISTOGRAM_PREFIX):
+        return None
+    elif kind in (HEADLINE, "scalars"):
+        return "scalars", (tag, 0, -1, 0, -1), "value"
     else:
         tag, _, op = tag.rpartition("/")
     match = _ROW_TAG.fullmatch(tag)
-    if match is None:
+    if match is None or not (op or holds == "histo"):
         return None
     stage, name, micro_step, call, head = match.groups()
     name = name.removesuffix(kind_of(kind).suffix)
-    return (name, int(stage), int(micro_step or -1), int(call or 0), int(head or -1)), op
+    return kind, (name, int(stage), int(micro_step or -1), int(call or 0), int(head or -1)), op
+
+
+def _histogram_cells(proto: summary_pb2.HistogramProto) -> dict[str, Any]:
+    bins = _bins(proto)
+    return {"min": proto.min, "max": proto.max if bins[-1:, 0].any() else 0.0, "bins": bins}
 
 
 def _bins(proto: summary_pb2.HistogramProto) -> Ints:
@@ -139,7 +138,11 @@ def _bins(proto: summary_pb2.HistogramProto) -> Ints:
     return np.column_stack([bins, counts])[counts > 0]
 
 
-def _table(kind: str, rows: dict[tuple[int, Row], dict[str, Any]]) -> Table:
+def _drained(rows: dict[str, Rows]) -> list[Table]:
+    return [_table(kind, rows.pop(kind)) for kind in list(rows)]
+
+
+def _table(kind: str, rows: Rows) -> Table:
     spec, cells = kind_of(kind), list(rows.values())
     places = np.array([(step, *row[1:]) for step, row in rows], dtype=np.int64)
     keys = dict(zip(("step", *_KEYS), places.T.copy(), strict=True))

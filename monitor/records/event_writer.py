@@ -21,12 +21,14 @@ import google_crc32c
 import numpy as np
 from tensorboard.compat.proto import event_pb2, summary_pb2, types_pb2
 
+from monitor.records.append_file import AppendFile
 from monitor.records.histogram import bin_edges
 from monitor.records.incidents import Incident
 from monitor.records.kinds import HISTOGRAM_PREFIX, kind_of
-from monitor.records.table import Floats, Ints, Table
+from monitor.records.table import Ints, Table
 
 EVENT_FILE_PREFIX = "events.out.tfevents."
+DRAFT_PREFIX = ".draft-events."
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 _SUMMARY_FIELD = bytes([event_pb2.Event.SUMMARY_FIELD_NUMBER << 3 | 2])
 """Framing a summary by hand spares parsing and serialising it again."""
@@ -45,12 +47,12 @@ def _varint(number: int) -> bytes:
 
 
 class EventFile:
-    def __init__(self, directory: Path, name: str | None = None) -> None:
-        """`name` is what follows `events.out.tfevents.`; by default it is new and sorts after older files."""
+    def __init__(self, directory: Path, *, draft: bool = False) -> None:
+        """A new file, whose name sorts after older ones. TensorBoard does not see a draft until it is renamed."""
         directory.mkdir(parents=True, exist_ok=True)
-        name = name or f"{time.time():.6f}.{socket.gethostname()}.{os.getpid()}.{uuid.uuid4().hex[:8]}"
-        self.path = directory / (EVENT_FILE_PREFIX + name)
-        self._file = self.path.open("wb")
+        name = f"{time.time():.6f}.{socket.gethostname()}.{os.getpid()}.{uuid.uuid4().hex[:8]}"
+        self.path = directory / ((DRAFT_PREFIX if draft else EVENT_FILE_PREFIX) + name)
+        self._file = AppendFile(self.path)
         self._append(event_pb2.Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
 
     def write(self, step: int, wall_time: float, summary: bytes) -> int:

@@ -9,13 +9,14 @@ from dataclasses import replace
 import numpy as np
 
 from monitor.records.csv_cells import Rows
+from monitor.records.csv_text import line_error
 from monitor.records.table import Table
 
 COMMUNICATION = "cc"
 """The kind that we give to the communication rows of msprobe's `other` files."""
 
 _NOTHING = ("", "nan")
-_FUNCTION = re.compile(r"[A-Za-z_]\w*")
+_FUNCTION = re.compile(r"[a-z_]*(send|recv|broadcast|reduce|scatter|gather|to_all)[a-z_]*")
 _KEYS = ("vpp_stage", "name", "step")
 
 
@@ -45,7 +46,7 @@ def split_communication(rows: Rows) -> tuple[Rows, Rows]:
     own, calls = Rows(rows.path, rows.header), Rows(rows.path, rows.header)
     stage = rows.header.columns.index("vpp_stage")
     for line, cells in zip(rows.lines, rows.cells, strict=True):
-        if len(cells) > 3 and len(cells) > stage and _FUNCTION.fullmatch(cells[stage]):
+        if len(cells) > stage + 3 and _FUNCTION.fullmatch(cells[stage].strip()):
             calls.add(line, cells)
         else:
             own.add(line, cells[: len(rows.header.columns)] if _is_blank(cells[len(rows.header.columns) :]) else cells)
@@ -54,10 +55,12 @@ def split_communication(rows: Rows) -> tuple[Rows, Rows]:
         fix = "Put the columns back in the order in which msprobe wrote them."
         raise calls.error(0, f"the values of {calls.cells[0][stage]!r} are known only by their position", fix)
     ops = titles[3:]
-    calls_in_step = Counter(cells[stage + 2] for cells in calls.cells if len(cells) > stage + 2)
+    calls_in_step = Counter(cells[stage + 2] for cells in calls.cells)
     for line, cells in zip(calls.lines, calls.cells, strict=True):
-        function, first, step, *others = [*cells[stage:], "", ""]
+        function, first, step, *others = cells[stage:]
         values = [first, *others]
+        if len(values) < len(ops):
+            raise line_error(rows.path, line, f"{function!r} has {len(values)} values, and needs {len(ops)}")
         groups = [values[start : start + len(ops)] for start in range(0, len(values) - len(ops) + 1, len(ops))]
         # Padding looks like a tensor of NaNs, but only a longer row in the same step causes it.
         may_be_padded = "nans" in ops or calls_in_step[step] > 1
@@ -65,7 +68,7 @@ def split_communication(rows: Rows) -> tuple[Rows, Rows]:
             groups.pop()
         for index, group in enumerate(groups):
             kept = ("" if op in ("shape", "dtype", "id") else cell for op, cell in zip(ops, group, strict=True))
-            tensors.add(line, ["0", f"{function}.{index}", step, *kept])
+            tensors.add(line, ["0", f"{function.strip()}.{index}", step, *kept])
     return own, tensors
 
 
