@@ -67,7 +67,9 @@ def csv2tb(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="OUT", help="Where to write. By default, under DIR.")
     ] = None,
-    kind: Annotated[list[str] | None, typer.Option("--kind", "-k", help="Only this kind; may be repeated.")] = None,
+    kind: Annotated[
+        list[str] | None, typer.Option("--kind", "-k", metavar="KIND", help="Only this kind; may be repeated.")
+    ] = None,
     run_id: RunId = None,
     launch: LaunchId = None,
     time_start: Annotated[str | None, typer.Option(help="The earliest stamp to read, as Dec03_21-34-40.")] = None,

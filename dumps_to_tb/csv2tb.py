@@ -85,7 +85,12 @@ def convert(files: RunFiles, output: StrPath | None, kinds: Iterable[str] | None
         raise InputError(f"The number of processes must be a whole number from 1, not {processes!r}.")
     target = Path(os.path.expanduser(output or files.root / f"{_stamp_of(files)}-csv2tensorboard_by_step"))
     histories = [History(files, rank, Streaming()) for rank in files.ranks]
-    wanted = _wanted_kinds(kinds, set().union(*(history.kinds() for history in histories)))
+    present = set().union(*(history.kinds() for history in histories))
+    if not present:
+        raise InputError(
+            f"Run {files.run_id} in {files.root} has no CSV or event files, so there is nothing to convert."
+        )
+    wanted = _wanted_kinds(kinds, present)
     directories = {(h.rank, kind): target / f"rank{h.rank}" / kind for h in histories for kind in wanted}
     _check_outside_runs(directories.values())
     sizes = {(h.rank, kind): _size(h, kind) for h in histories for kind in wanted}
@@ -133,7 +138,7 @@ def _wanted_kinds(asked: Iterable[str] | None, present: set[str]) -> list[str]:
 def _check_outside_runs(directories: Iterable[Path]) -> None:
     for directory in directories:
         real = Path(os.path.realpath(directory))
-        if inside := next(filter(RankDirectory.at, [real, *list(real.parents)[:3]]), None):
+        if inside := next(filter(RankDirectory.at, [real, *real.parents]), None):
             raise InputError(f"The output would go into {inside}, which is part of a run. Choose another directory.")
 
 

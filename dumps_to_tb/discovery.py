@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 
 from dumps_to_tb.jobs import MAX_START_GAP, Start, group_jobs, start_times
@@ -135,11 +136,20 @@ def _descriptions(directory: RankDirectory, boundary: Path | None, problems: lis
     for path in description_paths(directory.path):
         try:
             if is_inside(path, boundary):
-                description = read_description(path)
+                status = path.stat()
+                description = _description(path, (status.st_ino, status.st_size, status.st_mtime_ns))
                 found[description.launch] = description
         except InputError as error:
             problems.append(str(error))
+        except OSError as error:
+            problems.append(f"Cannot read {path}: {error.strerror}.")
     return [found[number] for number in sorted(found)]
+
+
+@lru_cache(maxsize=2048)
+def _description(path: Path, version: tuple[int, int, int]) -> Description:
+    """A viewer looks for runs every few seconds, and a large model's description is slow to parse."""
+    return read_description(path)
 
 
 def _peer(start: Start, described: dict[RankDirectory, list[Description]]) -> Description | None:
