@@ -1,0 +1,1 @@
+"""From tensors to numbers. Nothing here knows of hooks, frameworks or files."""
