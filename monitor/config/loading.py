@@ -1,0 +1,98 @@
+"""Checks a config, and explains each mistake with its place and a suggestion."""
+
+from __future__ import annotations
+
+import os
+import re
+import reprlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, get_args
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from monitor.config.parsing import MAX_DEPTH, parse_file
+from monitor.config.settings import Settings
+from monitor.messages import InputError, did_you_mean
+
+MAX_VALUES = 200_000
+_MAX_REPORTED = 10
+
+ConfigSource = Mapping[str, Any] | str | os.PathLike[str] | None
+
+
+def config_path(source: ConfigSource) -> Path | None:
+    return Path(source).expanduser() if isinstance(source, str | os.PathLike) else None
+
+
+def load_settings(source: ConfigSource) -> Settings:
+    path = config_path(source)
+    origin = str(path or "config")
+    content = parse_file(path) if path else {} if source is None else source
+    if not isinstance(content, Mapping):
+        found = type(content).__name__
+        raise InputError(f'{origin}: expected keys with values, such as {{"output_dir": "runs"}}, but found a {found}.')
+    try:
+        return Settings.model_validate(_plain(content, origin))
+    except ValidationError as error:
+        problems = [f"{origin}: {_explain(details)}" for details in error.errors()[:_MAX_REPORTED]]
+        raise InputError("\n".join(problems)) from None
+
+
+def _plain(content: Mapping[str, Any], origin: str) -> Any:
+    """Dicts and lists only. Values are counted as they unfold, since YAML aliases multiply them."""
+    count = 0
+
+    def copy(value: Any, depth: int) -> Any:
+        nonlocal count
+        count += 1
+        if depth > MAX_DEPTH or count > MAX_VALUES:
+            raise InputError(f"{origin}: a config may hold {MAX_VALUES} values, nested at most {MAX_DEPTH} deep.")
+        if isinstance(value, Mapping):
+            return {key: copy(item, depth + 1) for key, item in value.items()}
+        if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+            return [copy(item, depth + 1) for item in value]
+        return value
+
+    return copy(content, 0)
+
+
+def _explain(details: ErrorDetails) -> str:
+    location, given = details["loc"], details["input"]
+    place = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in location).lstrip(".")
+    if details["type"] == "extra_forbidden":
+        known = _section_at(location[:-1]).model_fields
+        hint = did_you_mean(str(location[-1])[:100], known) or f" The keys here are: {', '.join(known)}."
+        return f"unknown key {place!r}.{hint}"
+    if details["type"] == "missing":
+        return f"{place} is missing."
+    if details["type"] == "value_error":
+        return f"{place}: {details['ctx']['error']}."
+    expected = "should be a mapping" if details["type"] == "model_type" else details["msg"].removeprefix("Input ")
+    return f"{place}: {expected}, not {reprlib.repr(given)}.{_suggestion(details)}"
+
+
+def _suggestion(details: ErrorDetails) -> str:
+    given = details["input"]
+    if details["type"] == "literal_error":
+        return did_you_mean(str(given)[:100], re.findall(r"'([^']*)'", details["ctx"]["expected"]))
+    if details["type"] == "bool_type":
+        return " Write true or false, without quotes."
+    if details["type"] in ("int_type", "float_type") and isinstance(given, str):
+        return " Write a number, without quotes."
+    if details["type"] == "string_type":
+        return " Put it in quotes."
+    if details["type"] == "list_type":
+        return " Put it in square brackets."
+    return ""
+
+
+def _section_at(location: Sequence[int | str]) -> type[BaseModel]:
+    section: type[BaseModel] = Settings
+    for key in location:
+        if isinstance(key, str):
+            annotation = section.model_fields[key].annotation
+            options = (*get_args(annotation), annotation)
+            section = next(option for option in options if isinstance(option, type) and issubclass(option, BaseModel))
+    return section

@@ -1,0 +1,93 @@
+"""Turns a JSON or YAML file into plain data, refusing what would be misread in silence."""
+
+from __future__ import annotations
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from monitor.messages import InputError
+
+MAX_BYTES = 4 * 2**20
+MAX_DEPTH = 16
+
+
+class _RepeatedKeyError(ValueError):
+    def __init__(self, key: str, where: str = "") -> None:
+        super().__init__(f"{where}the key {key!r} is given twice. Remove one.")
+
+
+class _Loader(yaml.SafeLoader):
+    depth = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self.depth += 1
+        if self.depth > MAX_DEPTH + 1:
+            raise RecursionError
+        node = super().compose_node(parent, index)
+        self.depth -= 1
+        return node
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
+        """Keys stay text, since `0.10` is a module's name. Merge keys are left for the unknown-key error."""
+        mapping: dict[str, Any] = {}
+        for key, value in node.value:
+            where = f"line {key.start_mark.line + 1}: "
+            if not isinstance(key, yaml.ScalarNode):
+                raise ValueError(f"{where}a key must be plain text.")
+            if key.value in mapping:
+                raise _RepeatedKeyError(key.value, where)
+            mapping[key.value] = self.construct_object(value, deep=True)
+        return mapping
+
+
+# PyYAML follows YAML 1.1, where 1e-8 is text.
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+\.?\d*[eE][-+]?\d+$"), "-+0123456789")
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    mapping: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in mapping:
+            raise _RepeatedKeyError(key)
+        mapping[key] = value
+    return mapping
+
+
+def _read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"Cannot read the config {path}: {error.strerror}. Give a JSON or YAML file.") from None
+    if len(raw) > MAX_BYTES:
+        raise InputError(f"{path}: a config may be at most {MAX_BYTES >> 20} MiB. Is this the right file?")
+    try:
+        return raw.decode(json.detect_encoding(raw))
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}: line {line} is not valid UTF-8. Save the file as UTF-8.") from None
+
+
+def parse_file(path: Path) -> Any:
+    text = _read_text(path)
+    suffix = path.suffix.lower()
+    try:
+        if suffix == ".json" or (suffix not in (".yaml", ".yml") and text.lstrip().startswith("{")):
+            return json.loads(text, object_pairs_hook=_unique)
+        content = yaml.load(text, _Loader)
+        return {} if content is None else content
+    except json.JSONDecodeError as error:
+        fix = "JSON takes double quotes, and no comments or trailing commas."
+        raise InputError(f"{path}: line {error.lineno}, column {error.colno}: {error.msg}. {fix}") from None
+    except yaml.MarkedYAMLError as error:
+        mark = error.problem_mark
+        where = f"line {mark.line + 1}, column {mark.column + 1}: " if mark else ""
+        raise InputError(f"{path}: {where}{error.problem}. Check the YAML's indentation and quotes.") from None
+    except RecursionError:
+        raise InputError(f"{path}: a config may be nested at most {MAX_DEPTH} deep.") from None
+    except (ValueError, TypeError, yaml.YAMLError) as error:
+        raise InputError(f"{path}: {error}") from None

@@ -1,0 +1,157 @@
+"""Every config key. The reference in the docs is generated from these fields."""
+
+from __future__ import annotations
+
+import os
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints
+
+from monitor.records.layout import parse_stamp
+
+
+def _whole(value: Any) -> Any:
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def _named(value: Any) -> Any:
+    is_name_list = isinstance(value, list) and all(isinstance(name, str) for name in value)
+    return dict.fromkeys(value) if is_name_list else value
+
+
+def _time_range(stamps: list[str]) -> list[str]:
+    if len(stamps) not in (0, 2):
+        raise ValueError("expected two time stamps, such as ['Dec03_21-34-40', 'Dec03_21-34-42']")
+    for stamp in stamps:
+        parse_stamp(stamp)
+    return stamps
+
+
+Count = Annotated[int, BeforeValidator(_whole), Field(ge=0)]
+Positive = Annotated[int, BeforeValidator(_whole), Field(ge=1)]
+Text = Annotated[str, StringConstraints(min_length=1, pattern=r"^[^\x00]*$")]
+Op = Literal["norm", "min", "max", "mean", "zeros", "nans", "infs", "shape", "dtype", "id"]
+Format = Literal["csv", "tensorboard", "api"]
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, frozen=True, use_attribute_docstrings=True)
+
+
+class L2Targets(_Section):
+    attention_hook: list[str] | None = None
+    linear_hook: list[str] | None = None
+    moe_router_weight_hook: list[str] | None = None
+    moe_router_logit_hook: list[str] | None = None
+
+
+class Communication(_Section):
+    enable: bool = False
+    cc_codeline: list[str] = []
+    cc_pre_hook: bool = False
+    cc_log_only: bool = False
+
+
+class AlertArguments(_Section):
+    threshold: Annotated[float, Field(ge=0)] | None = None
+
+
+class AlertRule(_Section):
+    rule_name: Literal["AnomalyTurbulence", "AnomalyNan"]
+    args: AlertArguments | None = None
+
+
+class Alert(_Section):
+    rules: list[AlertRule] = []
+    dump: bool = False
+
+
+class Settings(_Section):
+    xy_distribution: bool | None = None
+    """Switch: module inputs and outputs, and their gradients."""
+    wg_distribution: bool | None = None
+    """Switch: weight gradients."""
+    param_distribution: bool | None = None
+    """Switch: parameters before and after the step."""
+    mv_distribution: bool | None = None
+    """Switch: optimizer state."""
+    mg_direction: bool | None = None
+    """Switch: sign agreement of gradient and momentum."""
+    ur_distribution: bool | None = None
+    """Switch: Adam's update and ratio. At every step when set to true, else on feature steps."""
+    recording_l2_features: bool | None = None
+    """Switch: stable rank and attention."""
+    histograms: bool | None = None
+    """Histograms of the activations, gradients and weights that are recorded."""
+    updates: bool | None = None
+    """The real change of each parameter."""
+    buffers: bool | None = None
+    """Buffers, such as running statistics."""
+    monitor_mbs_grad: bool | None = None
+    """`grad_unreduced` has a row for each micro-batch's own gradient, not one for their sum."""
+
+    targets: Annotated[dict[str, dict[str, Any] | None], BeforeValidator(_named)] = {}
+    """Modules to watch, as `{"name": {}}`, `{"stage:name": {}}` or a list of names. Empty: all."""
+    all_xy: bool = False
+    """Activations of every module, whatever `targets` says."""
+    forward_only: bool = False
+    """Activations without their gradients."""
+    backward_only: bool = False
+    """Gradients of activations only."""
+    l2_targets: L2Targets = L2Targets()
+    """Lists of modules under `attention_hook`, `linear_hook`, `moe_router_weight_hook` and
+    `moe_router_logit_hook`. Empty: attention and weight matrices are found automatically."""
+    sa_order: Literal["s,b,h,d", "b,s,h,d"] = "s,b,h,d"
+    """Axis order of q and k, where they are read from the inputs of an `attention_hook` target."""
+    module_ranks: list[Count] = []
+    """Ranks that record. Empty: all."""
+
+    start_step: Count = 0
+    """The first step to record."""
+    step_interval: Positive = 1
+    """Record every n-th step from `start_step`."""
+    collect_times: Count = 100_000_000
+    """Stop after this many recorded steps."""
+    feature_interval: Positive | None = None
+    """Steps between histograms, stable rank and attention: 50, or 1 with `recording_l2_features`."""
+    dynamic_on: bool | None = None
+    """Turns recording on or off when the config file is edited during the job."""
+
+    output_dir: Annotated[Text, BeforeValidator(lambda v: os.fspath(v) if isinstance(v, os.PathLike) else v)] | None = (
+        None
+    )
+    """Default: `$MONITOR_OUTPUT_DIR`, else `./monitor_output`."""
+    run_id: Text | None = None
+    """Launches with the same `run_id` are one run."""
+    append_output: Annotated[list[str], AfterValidator(_time_range)] = []
+    """Two stamps such as `Dec03_21-34-40`: each rank continues in its directory from that range."""
+    format: Annotated[list[Format], BeforeValidator(_listed), Field(min_length=1)] | None = None
+    """`csv`, `tensorboard`, `api` or a list. Default: CSV, and an event file with the headlines."""
+    ops: Annotated[list[Op], BeforeValidator(_listed)] = []
+    """Statistics to write, from `norm`, `min`, `max`, `mean`, `zeros`, `nans`, `infs` and `id` (the value of a
+    0-d tensor). Empty: all but `id`. `shape` and `dtype` are always written."""
+    eps: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 1e-8
+    """`zeros` is the fraction of magnitudes below this."""
+    ndigits: Annotated[Positive, Field(le=20)] = 6
+    """Significant digits in CSV files."""
+    step_count_per_record: Annotated[Positive, Field(le=1_000_000)] = 1000
+    """Steps in one CSV file."""
+    squash_name: bool = False
+    """Write msprobe's short names, such as `layers.0.fc1` for `decoder.layers.0.fc1`."""
+    print_struct: bool = False
+    """Write `module_struct.json` after the first recorded step. Training goes on."""
+    stack_info: bool = False
+    """Write each module's call stack to `stack_info.csv`, once."""
+
+    alert: Alert = Alert()
+    """Checked, but has no effect."""
+    cc_distribution: Communication = Communication()
+    """Checked, but has no effect."""
+
+    def without_effect(self) -> list[str]:
+        asked = {"alert": self.alert.rules, "cc_distribution": self.cc_distribution.enable}
+        return [key for key, value in asked.items() if value]
