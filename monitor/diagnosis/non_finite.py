@@ -74,15 +74,16 @@ class NonFinite:
 
     def _gradients(self, step: _Step) -> Incident | None:
         finding = _activation_gradients(step) or _weight_gradients(step, self._distributed)
-        skipped = step.record.scalar("skipped")
-        if finding is None or not skipped:
-            if skipped is not None:
-                self._overflows.clear()
+        scale = step.record.scalar("loss_scale")
+        if scale is None:
+            return finding
+        if finding is None or step.record.scalar("skipped") == 0:
+            self._overflows.clear()
             return finding
         began = self._overflows.setdefault((finding.phase, finding.name), finding.step)
-        if (step.record.scalar("loss_scale") or 0) > 1:
+        if scale > 1:
             return None
-        message = f"{finding.message} The scaler has lowered the loss scale to 1 and still skips every step."
+        message = f"{finding.message} The loss scale is down to {scale:g}, so scaling is not the cause."
         return replace(finding, step=began, message=message)
 
     def _buffers(self, step: _Step) -> Incident | None:

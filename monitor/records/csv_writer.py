@@ -9,10 +9,11 @@ import re
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 
+from monitor.records.append_file import AppendFile
 from monitor.records.histogram import format_bins
 from monitor.records.kinds import COUNT_OPS, kind_of
 from monitor.records.layout import CsvName
@@ -77,7 +78,7 @@ class CsvFiles:
     def __init__(self, directory: Path, launch: int) -> None:
         self._directory = directory
         self._launch = launch
-        self._open: dict[str, tuple[CsvName, tuple[str, ...], BinaryIO]] = {}
+        self._open: dict[str, tuple[CsvName, tuple[str, ...], AppendFile]] = {}
 
     def write(self, table: Table, step: int, steps_per_file: int, ndigits: int) -> int:
         """Returns the number of bytes written."""
@@ -94,7 +95,7 @@ class CsvFiles:
         while self._open:
             self._open.popitem()[1][2].close()
 
-    def _file(self, kind: str, header: tuple[str, ...], step: int, steps_per_file: int) -> BinaryIO:
+    def _file(self, kind: str, header: tuple[str, ...], step: int, steps_per_file: int) -> AppendFile:
         if kind in self._open:
             name, open_header, file = self._open[kind]
             if name.first <= step <= name.last and header == open_header:
@@ -105,7 +106,7 @@ class CsvFiles:
         name = CsvName(kind, first, first + steps_per_file - 1)
         while (self._directory / str(name)).exists():
             name = CsvName(kind, step, name.last, name.part + (name.first == step))
-        file = (self._directory / str(name)).open("xb")
+        file = AppendFile(self._directory / str(name))
         self._open[kind] = (name, header, file)
         file.write(",".join(header).encode() + b"\n")
         return file

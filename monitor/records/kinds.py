@@ -46,6 +46,7 @@ KINDS = {
     "attention_head": Kind(_ATTENTION, (*_PER_CALL, "head"), ".attention"),
     "moe_router_weight_hook": Kind(("router_weight_similarity",), suffix=".moe_router"),
     "moe_router_logit_hook": Kind(("per_token_expert_entropy",), _PER_CALL, ".moe_router"),
+    "adhoc": Kind(keys=("call",)),
     "scalars": Kind(("value",)),
 }
 _OPTIMIZER_STATE = Kind()
@@ -55,6 +56,11 @@ _HISTOGRAM = Kind(("min", "max", "nans", "infs"))
 def kind_of(name: str) -> Kind:
     """Any name that is neither listed nor a histogram's is a key of some optimizer's state."""
     return _HISTOGRAM if name.startswith(HISTOGRAM_PREFIX) else KINDS.get(name, _OPTIMIZER_STATE)
+
+
+def is_feature(name: str) -> bool:
+    """Whether the kind is costly, and so is taken on feature steps only."""
+    return name.startswith((HISTOGRAM_PREFIX, "adam_")) or bool(kind_of(name).suffix)
 
 
 def is_optimizer_state(name: str) -> bool:

@@ -44,6 +44,12 @@ class Table:
             {key: column[rows] for key, column in self.objects.items()},
         )
 
+    def to_dicts(self) -> list[dict[str, Any]]:
+        """A plain dict for each row, with None for a missing value."""
+        values = {op: np.ma.array(column, mask=self.missing.get(op, False)) for op, column in self.values.items()}
+        columns = {key: c.tolist() for key, c in {"name": self.name, **self.keys, **values, **self.objects}.items()}
+        return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
 
 @dataclass(frozen=True)
 class StepRecord:

@@ -1,0 +1,7 @@
+"""Everything that touches torch."""
+
+from monitor.pytorch.attachment import Attachment
+from monitor.pytorch.parts import Parts
+from monitor.pytorch.process import describe_process, shared_launch_id
+
+__all__ = ["Attachment", "Parts", "describe_process", "shared_launch_id"]

@@ -1,0 +1,132 @@
+"""All that one monitor has put on the models, optimizers and scaler."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from monitor.config.selection import select
+from monitor.pytorch.forward import ForwardTracker
+from monitor.pytorch.hooks import shield
+from monitor.pytorch.inventory import Inventory
+from monitor.pytorch.measure import fetch_scalar
+from monitor.pytorch.parts import Parts
+from monitor.pytorch.probe import Context, add_row
+from monitor.pytorch.probes import PROBES
+from monitor.pytorch.stepping import PART, StepTracker
+from monitor.recording.readings import Origin
+from monitor.recording.recorder import Recorder
+
+
+class Attachment:
+    def __init__(self, recorder: Recorder, parts: Parts, main_grad: bool | None, reload: Callable[[], bool]) -> None:
+        """`reload` runs between steps, and says whether the settings changed."""
+        self.recorder = recorder
+        self._parts = parts
+        self._main_grad = main_grad
+        self._reload = reload
+        self._context: Context | None = None
+        self._forward: ForwardTracker | None = None
+        self._switched_off = 0
+        self._steps_seen = 0
+        self._rebuild_wanted = False
+        self._steps = StepTracker(recorder, parts.optimizers, self._rebuild, self._between_steps)
+        if parts.scaler:
+            self._steps.watch_scaler(parts.scaler)
+        self._rebuild()
+
+    def end_step(self, *, only_if_started: bool = False) -> None:
+        end = partial(self._steps.end_by_hand, only_if_started=only_if_started)
+        shield(end, partial(self.recorder.fail, PART))()
+
+    def log(self, name: str, value: Any) -> None:
+        if isinstance(value, torch.Tensor):
+            fits = value.numel() == 1 and not value.is_complex()
+        else:
+            fits = isinstance(value, numbers.Real) or (hasattr(value, "item") and getattr(value, "size", 0) == 1)
+        if fits:
+            record = partial(self._log, name, value if isinstance(value, torch.Tensor | numbers.Real) else value.item())
+            shield(record, partial(self.recorder.fail, f"the scalar {name!r}"))()
+        elif value is not None:
+            self.recorder.notice(f"the scalar {name!r}", "log() takes real numbers and tensors of one element.")
+
+    def measure(self, name: str, tensor: torch.Tensor) -> None:
+        shield(partial(self._measure, name, tensor), partial(self.recorder.fail, "adhoc_check"))()
+
+    def refresh(self) -> None:
+        """Takes up changed settings, now if no step is under way."""
+        self._rebuild_wanted = self.recorder.in_step
+        if not self._rebuild_wanted:
+            self._rebuild()
+
+    def restart(self) -> None:
+        self._steps.forget_step()
+        self._rebuild()
+
+    def detach(self) -> None:
+        self._steps.detach()
+        self._remove_probes()
+
+    def _log(self, name: str, value: Any) -> None:
+        self.recorder.log(name, fetch_scalar(value))
+
+    def _measure(self, name: str, tensor: torch.Tensor) -> None:
+        if self._context and self.recorder.active:
+            origin = Origin(0, call=self.recorder.micro_steps.next_call(name, self.recorder.step))
+            add_row(self.recorder.frame, "adhoc", self._context.read(origin, name, tensor))
+
+    def _between_steps(self) -> None:
+        recorder = self.recorder
+        self._steps_seen += 1
+        if self._forward:
+            self._forward.unwind()
+            self._explain_missing_forward(self._forward)
+        changed = self._reload() or self._rebuild_wanted
+        changed |= self._context is not None and (recorder.finished or len(recorder.switched_off) != self._switched_off)
+        # Lazy modules take shape in the first step, and layers may be replaced at any time.
+        if not recorder.finished and (changed or self._steps_seen == 1 or recorder.step % 50 == 0):
+            inventory = Inventory(self._parts.inventory.models)
+            if not inventory.same_as(self._parts.inventory):
+                self._parts.inventory, changed = inventory, True
+                recorder.describe(modules=inventory.modules)
+        if changed:
+            self._rebuild()
+
+    def _explain_missing_forward(self, forward: ForwardTracker) -> None:
+        features = self.recorder.features
+        wanted = features.activations or features.activation_gradients
+        if wanted and self._context and self._context.backward.ever_ran and not forward.saw_training:
+            self.recorder.notice("activations", "No module call was seen; a compiled or scripted forward hides them.")
+
+    def _remove_probes(self) -> None:
+        context, self._context = self._context, None
+        self._steps.use(None)
+        if self._forward:
+            self._forward.detach()
+            self._forward = None
+        if context:
+            context.backward.attached = False
+            context.meter.send()
+            for probe in context.probes:
+                probe.detach()
+
+    def _rebuild(self) -> None:
+        self._remove_probes()
+        recorder = self.recorder
+        self._rebuild_wanted, self._switched_off = False, len(recorder.switched_off)
+        if recorder.finished:
+            return
+        selection = select(recorder.settings, self._parts.inventory.modules)
+        context = self._context = Context(recorder, self._parts.inventory, selection, self._main_grad)
+        for probe in (make(context) for make in PROBES):
+            if probe.wanted() and probe.part not in recorder.switched_off:
+                context.add(probe)
+        recorder.has_every_gradient = len(context.weights) == len(self._parts.inventory.weights)
+        self._steps.use(context)
+        self._forward = ForwardTracker(context)
+        self._forward.attach()
+        context.emit("attach")

@@ -1,0 +1,120 @@
+"""Follows module calls, and tells training from evaluation and from recomputation."""
+
+from __future__ import annotations
+
+import threading
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from monitor.pytorch.backward import in_backward, inside_custom_function
+from monitor.pytorch.events import Forward, Visit
+from monitor.pytorch.fast_path import LiftedHooks, may_take_fast_path
+from monitor.pytorch.hooks import ModuleHooks, eager_only, shield
+from monitor.pytorch.inventory import Site
+from monitor.pytorch.probe import Context, Probe
+
+PART = "module calls"
+
+
+class _Calls(threading.local):
+    def __init__(self) -> None:
+        self.stack: list[tuple[Site, Visit | None]] = []
+        """The modules that this thread is inside; with no visit where the call is not recorded."""
+
+
+class ForwardTracker:
+    def __init__(self, context: Context) -> None:
+        self.saw_training = False
+        self._context = context
+        self._recorder = context.recorder
+        self._calls = _Calls()
+        self._hooks: dict[nn.Module, ModuleHooks] = {}
+        self._lifted: dict[Site, LiftedHooks] = {}
+
+    def attach(self) -> None:
+        afters = {}
+        for site in self._context.inventory.sites:
+            probes = [probe for probe in self._context.probes if probe.watches(site)]
+            needed = probes or not site.name or isinstance(site.module, nn.TransformerEncoderLayer)
+            if needed and not isinstance(site.module, torch.jit.ScriptModule):
+                before, afters[site] = (
+                    eager_only(shield(partial(handler, site, probes), self._fail))
+                    for handler in (self._enter, self._leave)
+                )
+                self._hooks[site.module] = ModuleHooks(site.module, before, afters[site])
+                self._hooks[site.module].add()
+        for site, after in afters.items():
+            if isinstance(site.module, nn.TransformerEncoderLayer):
+                inside = [self._hooks[module] for module in site.module.modules() if module in self._hooks]
+                self._lifted[site] = LiftedHooks(site.module, inside, after)
+
+    def detach(self) -> None:
+        self.unwind()
+        while self._hooks:
+            self._hooks.popitem()[1].remove()
+
+    def unwind(self) -> None:
+        """Forgets calls that never ended: torch runs no hook after a KeyboardInterrupt."""
+        if self._calls.stack:
+            self._calls.stack.clear()
+            self._context.emit("end_forward")
+            for lifted in self._lifted.values():
+                lifted.restore()
+
+    def _fail(self, error: Exception) -> None:
+        self._recorder.fail(PART, error)
+        self._context.emit("end_forward")
+
+    def _enter(self, site: Site, probes: list[Probe], module: nn.Module, args: Any, kwargs: Any) -> None:
+        if module is not site.module:  # a shallow copy shares the hooks
+            return
+        stack = self._calls.stack
+        if in_backward():
+            if self._recorder.active:
+                self._context.emit("recompute", site, "input", (args, kwargs), among=probes)
+        else:
+            if stack and stack[0][0] is site and not site.name:
+                self.unwind()
+            outer = stack[-1][1] if stack else None
+            forward = outer.forward if outer else None if stack else self._start(site)
+            visit = None
+            if forward is not None and PART not in self._recorder.switched_off:
+                visit = Visit(site, forward.new_origin(site, site.vpp_stage), forward, not stack)
+            stack.append((site, visit))
+            if visit is not None:
+                self._context.emit("enter", visit, args, kwargs, among=probes)
+        if site in self._lifted and may_take_fast_path(module, (args, kwargs)):
+            self._lifted[site].lift()
+
+    def _leave(self, site: Site, probes: list[Probe], module: nn.Module, _args: Any, _kwargs: Any, output: Any) -> None:
+        if module is not site.module:
+            return
+        stack = self._calls.stack
+        if in_backward():
+            if self._recorder.active:
+                self._context.emit("recompute", site, "output", output, among=probes)
+            return
+        if not stack or stack[-1][0] is not site:  # an earlier hook raised before ours could run
+            return
+        visit = stack.pop()[1]
+        if visit is not None:
+            self._context.emit("leave", visit, output, among=probes)
+            if visit.outermost:
+                self._context.emit("end_forward")
+                self._context.backward.watch_outputs(visit.forward, output)
+                visit.forward.seen.clear()
+
+    def _start(self, site: Site) -> Forward | None:
+        differentiable = torch.is_grad_enabled()
+        if not (differentiable or inside_custom_function()):
+            return None
+        self._context.backward.running = False  # a backward that raised never ended
+        self._recorder.begin()
+        forward = Forward(self._recorder, site)
+        self.saw_training = True
+        if differentiable and site.module.training:
+            forward.confirm()
+        return forward if self._recorder.active else None

@@ -1,0 +1,168 @@
+"""Reads a tensor once, with the best kernel for its device, into a row of the step's buffer."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from monitor.pytorch.measure import portable
+from monitor.pytorch.measure.layouts import is_dense, readable, stored_elements
+from monitor.pytorch.measure.transfer import DevicePage, fetch
+from monitor.recording.readings import EMPTY_TENSOR, PAGE_ROWS, Derived, HostPage, Pending, Reading, Ready
+from monitor.records.histogram import LAST_BIN
+from monitor.stats import cpu
+
+Scale = float | Tensor
+"""A loss scale. On an accelerator it stays a tensor, since reading it would synchronise."""
+
+_PLAIN = (Tensor, torch.nn.Parameter)
+_ELEMENT_TYPES = {getattr(torch, name): name for name in cpu.ELEMENT_TYPES}
+_OPENMP = cpu.find_openmp(torch._C.__file__)
+_dtype_text = cache(str)
+
+
+@cache
+def _summary_worker(dtype: torch.dtype) -> int:
+    return cpu.summary_worker(_ELEMENT_TYPES[dtype]).address if dtype in _ELEMENT_TYPES else 0
+
+
+def _for_cpu_kernels(values: Tensor) -> Tensor | None:
+    """The elements as the fused kernels take them, or None where that needs too large a copy."""
+    if not values.is_cpu:
+        return None
+    if values.dtype in _ELEMENT_TYPES and is_dense(values) and values.data_ptr():
+        return values
+    if values.numel() > portable.PIECE:
+        return None
+    exact = values.dtype if values.dtype in _ELEMENT_TYPES else torch.float32 if values.itemsize < 4 else torch.float64
+    return values.to(exact, memory_format=torch.contiguous_format, copy=True)
+
+
+def _with_implicit_zeros(row: int, stored: int, implicit: int, eps: float, page: Any) -> Any:
+    norm, low, high, mean, zeros, nans, infs = np.ma.getdata(page)[row].tolist()
+    size = stored + implicit
+    zeros = (zeros * stored + implicit * (eps > 0)) / size
+    return np.array([[norm, np.minimum(low, 0), np.maximum(high, 0), mean * stored / size, zeros, nans, infs]])
+
+
+def _with_more_zeros(implicit: int, counts: Any) -> Any:
+    return counts + implicit * (np.arange(len(counts)) == LAST_BIN)
+
+
+class Meter:
+    def __init__(self, eps: float, on_unreadable: Callable[[Tensor], None]) -> None:
+        self._eps = eps
+        self._on_unreadable = on_unreadable
+        self._page = HostPage()
+        self._device_pages: dict[torch.device, DevicePage] = {}
+
+    def measure(self, tensor: Tensor, scale: Scale = 1.0) -> Reading | None:
+        """The `TENSOR_OPS` of `tensor / scale`; None for a tensor whose elements cannot be read."""
+        dtype = tensor.dtype
+        if (
+            type(tensor) in _PLAIN
+            and tensor.is_cpu
+            and tensor.layout is torch.strided
+            and not tensor.is_nested
+            and (worker := _summary_worker(dtype))
+            and tensor.is_contiguous()
+            and not tensor.is_neg()
+            and (size := tensor.numel())
+            and (not tensor.storage_offset() or tensor.untyped_storage().nbytes())
+            and (address := tensor.data_ptr())
+        ):
+            page, row = self._summarise(worker, address, size, scale)
+            return Reading(page, row, tensor.shape, _dtype_text(dtype))
+        return self._measure_any(tensor, scale)
+
+    def count_bins(self, tensor: Tensor, scale: Scale = 1.0) -> Pending:
+        """For a tensor that `measure` could read."""
+        values, _, implicit = stored_elements(tensor)
+        counts: Pending
+        if not values.numel():
+            counts = Ready(np.zeros(2 * LAST_BIN + 1, np.int64))
+        elif (dense := _for_cpu_kernels(values)) is not None:
+            element_type, threads = _ELEMENT_TYPES[dense.dtype], torch.get_num_threads()
+            counts = Ready(
+                cpu.count_bins(element_type, _OPENMP, threads, dense.data_ptr(), dense.numel(), float(scale))
+            )
+        else:
+            counts = fetch(portable.count_bins(values, _on(values.device, scale)))
+        return Derived(partial(_with_more_zeros, implicit), counts) if implicit else counts
+
+    def sign_agreement(self, left: Tensor, right: Tensor) -> Reading | None:
+        if not (readable(left) and readable(right) and left.shape == right.shape and left.numel()):
+            return None
+        left, right = _real_and_strided(left), _real_and_strided(right)
+        same_layout = left.dtype == right.dtype and left.stride() == right.stride()
+        if not (same_layout and right.is_cpu and _for_cpu_kernels(left) is left):
+            return self.measure(portable.sign_agreement(left, right.to(left.device)).float())
+        element_type, threads = _ELEMENT_TYPES[left.dtype], torch.get_num_threads()
+        share = cpu.sign_agreement(element_type, _OPENMP, threads, left.data_ptr(), right.data_ptr(), left.numel())
+        return self.constant(share)
+
+    def constant(self, value: float) -> Reading:
+        """The reading of a 0-d tensor that holds a finite value."""
+        page, row = self._next_row()
+        page.values[row] = (abs(value), value, value, value, abs(value) < self._eps, 0, 0)
+        return Reading(page, row, (), "torch.float32")
+
+    def send(self) -> None:
+        """Starts the copy of all that was measured on devices. A full page is sent by itself."""
+        while self._device_pages:
+            self._device_pages.popitem()[1].send()
+
+    def _next_row(self) -> tuple[HostPage, int]:
+        page = self._page
+        if page.used >= PAGE_ROWS:
+            page = self._page = HostPage()
+        row = page.used
+        page.used = row + 1
+        return page, row
+
+    def _summarise(self, worker: int, address: int, size: int, scale: Scale) -> tuple[HostPage, int]:
+        page, row = self._next_row()
+        out = page.address + row * HostPage.ROW_BYTES
+        cpu.summarise(worker, _OPENMP, torch.get_num_threads(), address, size, self._eps, float(scale), out)
+        return page, row
+
+    def _measure_any(self, tensor: Tensor, scale: Scale) -> Reading | None:
+        if not readable(tensor):
+            self._on_unreadable(tensor)
+            return None
+        values, shape, implicit = stored_elements(tensor)
+        source: Pending
+        if not values.numel():
+            source, row = EMPTY_TENSOR, 0
+        elif (dense := _for_cpu_kernels(values)) is not None:
+            source, row = self._summarise(_summary_worker(dense.dtype), dense.data_ptr(), dense.numel(), scale)
+        else:
+            source, row = self._queue(portable.summarise(values, self._eps, _on(values.device, scale)))
+        if implicit:
+            stored = math.prod(shape) - implicit
+            source, row = Derived(partial(_with_implicit_zeros, row, stored, implicit, self._eps), source), 0
+        return Reading(source, row, shape, _dtype_text(tensor.dtype))
+
+    def _queue(self, summary: Tensor) -> tuple[DevicePage, int]:
+        page = self._device_pages.setdefault(summary.device, DevicePage())
+        row = len(page.rows)
+        page.rows.append(summary)
+        if row + 1 == PAGE_ROWS:
+            self._device_pages.pop(summary.device).send()
+        return page, row
+
+
+def _on(device: torch.device, scale: Scale) -> Scale:
+    return scale.to(device, non_blocking=device.type != "cpu") if isinstance(scale, Tensor) else scale
+
+
+def _real_and_strided(tensor: Tensor) -> Tensor:
+    if tensor.layout is not torch.strided:
+        tensor = tensor.detach().to_dense()
+    return torch.view_as_real(tensor.detach().resolve_conj()) if tensor.is_complex() else tensor

@@ -1,0 +1,29 @@
+"""One probe for each thing that is recorded. They hear of an event in this order."""
+
+from monitor.pytorch.probe import Probe
+from monitor.pytorch.probes.activations import Activations
+from monitor.pytorch.probes.attention import Attention
+from monitor.pytorch.probes.gradients import Gradients
+from monitor.pytorch.probes.loss import ModelLoss
+from monitor.pytorch.probes.optimizer_state import AdamRatio, MomentumAgreement, OptimizerState
+from monitor.pytorch.probes.parameters import Buffers, Parameters
+from monitor.pytorch.probes.routers import Routers
+from monitor.pytorch.probes.spectrum import Spectrum
+from monitor.pytorch.probes.structure import CallStacks, ExecutionOrder, ModuleStructure
+
+PROBES: tuple[type[Probe], ...] = (
+    Activations,
+    ModelLoss,
+    Attention,
+    Routers,
+    ExecutionOrder,
+    ModuleStructure,
+    CallStacks,
+    Gradients,
+    MomentumAgreement,
+    Spectrum,
+    Parameters,
+    Buffers,
+    OptimizerState,
+    AdamRatio,
+)

@@ -1,0 +1,133 @@
+"""Module inputs and outputs. Inputs are read on entry, before an in-place module can change them."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from operator import itemgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from monitor.pytorch.backward import inside_custom_function
+from monitor.pytorch.events import Visit
+from monitor.pytorch.inventory import Site
+from monitor.pytorch.nested import numbered, tensors_in
+from monitor.pytorch.probe import Context, Probe, add_row
+from monitor.pytorch.probes.taps import Tap, Taps, wants_histogram
+from monitor.recording.readings import Pending, Reading, Row
+
+
+@dataclass(slots=True)
+class _Seen:
+    """A tensor is one module's output and the next one's input; while it is unchanged it is read once."""
+
+    tensor: Callable[[], Tensor | None] = lambda: None
+    version: int = -1
+    reading: Reading | None = None
+    counts: Pending | None = None
+    tap: Tap | None = None
+
+
+def _look_up(seen: dict[int, _Seen], tensor: Tensor) -> _Seen:
+    if tensor.is_inference() or isinstance(tensor, torch.nn.Parameter):
+        return _Seen()
+    entry = seen.get(id(tensor))
+    if entry is None or entry.tensor() is not tensor or entry.version != tensor._version:
+        entry = seen[id(tensor)] = _Seen(weakref.ref(tensor), tensor._version)
+    return entry
+
+
+class Activations(Probe):
+    part = "activations"
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._taps = Taps(self)
+        self._names: dict[tuple[Site, str, int], list[str]] = {}
+        self._checkpointed: dict[tuple[Site, str], list[tuple[int, Visit, bool]]] = {}
+        """Rows from inside a reentrant checkpoint: autograd's sequence number then, and whether it has a tap."""
+        self._recomputed: dict[int, _Seen] = {}
+
+    def wanted(self) -> bool:
+        return self.features.activations or self.features.activation_gradients
+
+    def watches(self, site: Site) -> bool:
+        return site.key in self.context.selection.activations
+
+    def enter(self, visit: Visit, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if visit.outermost:
+            self._taps.release_spent_leaves()
+        self._record(visit, "input", tensors_in((*args, *kwargs.values())))
+
+    def leave(self, visit: Visit, output: Any) -> None:
+        self._record(visit, "output", tensors_in(output))
+
+    def recompute(self, site: Site, side: str, value: Any) -> None:
+        """A reentrant checkpoint's tensors get their gradients only now, under the first call's name."""
+        node = torch._C._current_autograd_node()
+        if not self._checkpointed or node is None:
+            return
+        tensors = tensors_in(value)
+        for name, tensor in zip(self._row_names(site, side, len(tensors)), tensors, strict=True):
+            calls = self._checkpointed.get((site, name), [])
+            # The checkpoint's node was numbered just before the calls that it holds.
+            first = min((call for call in calls if call[0] > node._sequence_nr()), key=itemgetter(0), default=None)
+            if first is not None:
+                calls.remove(first)
+                _, visit, has_tap = first
+                if self.context.backward.reach(visit.forward):
+                    self._follow(visit, name, tensor, _look_up(self._recomputed, tensor), has_tap)
+
+    def end_backward(self) -> None:
+        self._recomputed.clear()
+
+    def end_step(self) -> None:
+        self._checkpointed.clear()
+        self._taps.release_leaves()
+
+    def detach(self) -> None:
+        self.end_step()
+
+    def _row_names(self, site: Site, side: str, count: int) -> list[str]:
+        names = self._names.get((site, side, count))
+        if names is None:
+            names = self._names[site, side, count] = numbered(f"{site.name}.{side}", count)
+        return names
+
+    def _record(self, visit: Visit, side: str, tensors: list[Tensor]) -> None:
+        forward = visit.forward
+        histogram = wants_histogram(self.context, visit)
+        for name, tensor in zip(self._row_names(visit.site, side, len(tensors)), tensors, strict=True):
+            seen = _look_up(forward.seen, tensor)
+            if self.features.activations:
+                if seen.reading is None or (side == "output" and _may_write_unseen(visit.site)):
+                    seen.reading, seen.counts = self.meter.measure(tensor), None
+                if seen.reading is None:
+                    continue
+                if histogram and seen.counts is None:
+                    seen.counts = self.meter.count_bins(tensor)
+                add_row(
+                    forward.frame, "actv", Row(visit.origin, name, seen.reading, seen.counts if histogram else None)
+                )
+            if self.features.activation_gradients:
+                self._follow(visit, name, tensor, seen)
+
+    def _follow(self, visit: Visit, name: str, tensor: Tensor, seen: _Seen, has_tap: bool = False) -> None:
+        if not has_tap and tensor.requires_grad:
+            seen.tap = seen.tap or self._taps.place(tensor)
+            if seen.tap:
+                seen.tap.rows.append((visit, name))
+                has_tap = True
+        if not torch.is_grad_enabled() and inside_custom_function():
+            calls = self._checkpointed.setdefault((visit.site, name), [])
+            if calls and calls[0][1].forward.expired:
+                calls.clear()
+            calls.append((torch._C._autograd._get_sequence_nr(), visit, has_tap))
+
+
+def _may_write_unseen(site: Site) -> bool:
+    """A user's leaf module may have changed its input through `.data`, which leaves the version alone."""
+    return not site.module._modules and not type(site.module).__module__.startswith("torch.")

@@ -1,0 +1,116 @@
+"""The optimizer's state after the step, and what can be derived from it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from monitor.pytorch.events import Update
+from monitor.pytorch.inventory import Weight
+from monitor.pytorch.measure import readable, widened
+from monitor.pytorch.nested import numbered, tensors_in
+from monitor.pytorch.probe import Context, Probe, add_row
+from monitor.recording.readings import Origin, Reading, Row
+from monitor.records.kinds import optimizer_state_kind
+
+_MOMENTUM_KEYS = ("exp_avg", "momentum_buffer")
+_kind = cache(optimizer_state_kind)
+
+
+def _state(update: Update, weight: Weight) -> Mapping[Any, Any]:
+    # `get`, because indexing would add an entry to the optimizer's defaultdict.
+    state = update.optimizer.state.get(weight.parameter) if update.optimizer else None
+    return state if isinstance(state, dict | Mapping) else {}
+
+
+def _momentum(update: Update, weight: Weight) -> Tensor | None:
+    state = _state(update, weight)
+    return next((state[key] for key in _MOMENTUM_KEYS if isinstance(state.get(key), Tensor)), None)
+
+
+class OptimizerState(Probe):
+    part = "optimizer state"
+
+    def wanted(self) -> bool:
+        return self.features.optimizer_state
+
+    def after_update(self, update: Update) -> None:
+        frame = self.recorder.frame
+        for weight in update.weights:
+            origin = Origin(weight.vpp_stage)
+            for key, value in _state(update, weight).items():
+                if key != "step":
+                    tensors = tensors_in(value)
+                    for name, tensor in zip(numbered(weight.name, len(tensors)), tensors, strict=True):
+                        add_row(frame, _kind(key), self.context.read(origin, name, tensor))
+
+
+class MomentumAgreement(Probe):
+    """Compares the gradient with the momentum of the steps before it. A first step counts as agreement."""
+
+    part = "mg_direction"
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._readings: dict[Weight, Reading | None] = {}
+
+    def wanted(self) -> bool:
+        return self.features.momentum_agreement
+
+    def gradients_ready(self, update: Update) -> None:
+        for weight in update.weights:
+            gradient, momentum = self.context.gradient_of(weight), _momentum(update, weight)
+            if gradient is not None:
+                agreement = (
+                    self.meter.constant(1) if momentum is None else self.meter.sign_agreement(gradient, momentum)
+                )
+                self._readings[weight] = agreement
+
+    def after_update(self, update: Update) -> None:
+        for weight in update.weights:
+            reading = self._readings.pop(weight, None)
+            if reading and _momentum(update, weight) is not None:
+                self.recorder.frame.rows["other"].append(Row(Origin(weight.vpp_stage), weight.name, reading))
+
+
+class AdamRatio(Probe):
+    """With bias-corrected moments: the update m / (sqrt(v) + eps), and the ratio m / sqrt(v)."""
+
+    part = "ur_distribution"
+
+    def wanted(self) -> bool:
+        return self.features.adam_ratio
+
+    def after_update(self, update: Update) -> None:
+        if update.optimizer is None or not (self.recorder.features_due or self.features.adam_ratio_every_step):
+            return
+        groups = {id(parameter): group for group in update.optimizer.param_groups for parameter in group["params"]}
+        histogram = self.context.wants_histograms() or (
+            self.features.adam_ratio_every_step and self.recorder.settings.histograms is not False
+        )
+        for weight in update.weights:
+            for kind, values in _adam_terms(_state(update, weight), groups.get(id(weight.parameter), {})).items():
+                row = self.context.read(Origin(weight.vpp_stage), weight.name, values, histogram=histogram)
+                add_row(self.recorder.frame, kind, row)
+
+
+def _adam_terms(state: Mapping[Any, Any], group: Mapping[str, Any]) -> dict[str, Tensor]:
+    first, second = state.get("exp_avg"), state.get("max_exp_avg_sq", state.get("exp_avg_sq"))
+    step, betas, eps = state.get("step", group.get("step")), group.get("betas"), group.get("eps")
+    if not (isinstance(first, Tensor) and isinstance(second, Tensor) and readable(first) and readable(second)):
+        return {}
+    if step is None or betas is None or not isinstance(eps, int | float) or first.shape != second.shape:
+        return {}
+    first, second = (widened(torch.view_as_real(m) if m.is_complex() else m) for m in (first, second))
+    if isinstance(step, Tensor) and step.is_cpu:
+        step = float(step)
+    if isinstance(step, int | float) and step == 0:  # a fused optimizer makes its state even for a skipped step
+        return {}
+    first = first / (1 - betas[0] ** step)
+    root = (second / (1 - betas[1] ** step)).sqrt_()
+    ratio = (first / root).masked_fill_(root == 0, 0)
+    return {"adam_update": first.div_(root.add_(eps)), "adam_ratio": ratio}

@@ -1,0 +1,129 @@
+"""Gradients of activations.
+
+A tap is a pre-hook on the autograd node that made the tensor. Unlike a module's backward hook it adds no node, so
+in-place operators and the order of sums stay as they were; unlike a tensor hook it leaves no trace on the tensor.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+from monitor.pytorch.events import Visit
+from monitor.pytorch.probe import Context, Probe, add_row
+from monitor.recording.readings import Row
+
+
+@dataclass(slots=True)
+class Tap:
+    rows: list[tuple[Visit, str]] = field(default_factory=list)
+    """Every name under which the tensor was seen, in forward order."""
+    backwards: int = 0
+
+
+def wants_histogram(context: Context, visit: Visit) -> bool:
+    """Only a module's first call in the first micro-step has histograms."""
+    forward = visit.forward
+    return (
+        context.wants_histograms() and visit.origin.call == 0 and forward.micro_step == forward.frame.first_micro_step
+    )
+
+
+class _View:
+    """Changing a view in place cuts its node out of the graph, and its gradient goes to its base's node."""
+
+    __slots__ = ("_base_layout", "_counter", "_layout", "_version")
+
+    def __init__(self, view: Tensor, base: Tensor) -> None:
+        self._counter = view.detach()
+        self._counter.data = view.new_empty(0)  # keeps the shared version counter, and lets go of the memory
+        self._version = view._version
+        self._base_layout = (base.shape, base.stride())
+        self._layout = (view.shape, view.stride(), view.storage_offset() - base.storage_offset())
+
+    @property
+    def changed(self) -> bool:
+        return self._counter._version != self._version
+
+    def part_of(self, base_gradient: Tensor) -> Tensor:
+        laid_out = base_gradient.new_empty_strided(*self._base_layout).copy_(base_gradient.detach())
+        return laid_out.as_strided(*self._layout)
+
+
+class Taps:
+    def __init__(self, probe: Probe) -> None:
+        self._context = probe.context
+        self._part = probe.part
+        self._on_node = probe.hook(self._node_fired)
+        self._on_base = probe.hook(self._base_fired)
+        self._on_leaf = probe.hook(self._leaf_fired)
+        self._leaves: list[tuple[Tap, RemovableHandle]] = []
+
+    def place(self, tensor: Tensor) -> Tap | None:
+        tap, node, base = Tap(), tensor.grad_fn, tensor._base
+        if node is None:
+            if base is not None and base.requires_grad:  # a view taken with gradients off never gets one
+                return None
+            hook: Any = partial(self._on_leaf, tap)
+            hook.__torch_unserializable__ = True
+            self._leaves.append((tap, tensor.register_hook(hook)))
+            return tap
+        view = None
+        if base is not None and base.grad_fn is not None and _is_plain_view(tensor, base):
+            view = _View(tensor, base)
+            base.grad_fn.register_prehook(partial(self._on_base, tap, view, base.output_nr))
+        node.register_prehook(partial(self._on_node, tap, view, tensor.output_nr))
+        return tap
+
+    def release_spent_leaves(self) -> None:
+        """A leaf outlives its graph, and its old hook would take the next backward for its own."""
+        for tap, handle in self._leaves:
+            if tap.backwards:
+                handle.remove()
+        self._leaves = [leaf for leaf in self._leaves if not leaf[0].backwards]
+
+    def release_leaves(self) -> None:
+        while self._leaves:
+            self._leaves.pop()[1].remove()
+
+    def _node_fired(self, tap: Tap, view: _View | None, position: int, gradients: Sequence[Tensor | None]) -> None:
+        if (gradient := gradients[position]) is not None and not (view and view.changed):
+            self._record(tap, gradient)
+
+    def _base_fired(self, tap: Tap, view: _View, position: int, gradients: Sequence[Tensor | None]) -> None:
+        if view.changed and (gradient := gradients[position]) is not None:
+            self._record(tap, view.part_of(gradient))
+
+    def _leaf_fired(self, tap: Tap, gradient: Tensor | None) -> None:
+        if gradient is not None and tap.rows[0][0].forward.micro_step is not None:
+            self._record(tap, gradient)
+
+    def _record(self, tap: Tap, gradient: Tensor) -> None:
+        context, earlier = self._context, tap.backwards
+        tap.backwards += 1
+        if self._part in context.recorder.switched_off or not context.backward.reach(tap.rows[0][0].forward):
+            return
+        scale = context.backward.scale
+        reading = context.meter.measure(gradient, scale)
+        if reading is None:
+            return
+        counts = None
+        for visit, name in reversed(tap.rows):
+            origin, histogram = visit.origin, not earlier and wants_histogram(context, visit)
+            if earlier:  # a second backward through one graph counts as further calls
+                calls = context.recorder.micro_steps.calls(visit.site, origin.micro_step)
+                origin = replace(origin, call=origin.call + earlier * calls)
+            if histogram and counts is None:
+                counts = context.meter.count_bins(gradient, scale)
+            add_row(context.recorder.frame, "actv_grad", Row(origin, name, reading, counts if histogram else None))
+
+
+def _is_plain_view(view: Tensor, base: Tensor) -> bool:
+    plain = type(view) is Tensor and type(base) is Tensor and view.dtype is base.dtype
+    return plain and view.layout is base.layout is torch.strided and not (view.is_nested or base.is_nested)

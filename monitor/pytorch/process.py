@@ -1,0 +1,54 @@
+"""Who this process is in its job. Nothing here issues a collective."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import platform
+import socket
+import uuid
+from collections.abc import Mapping
+from contextlib import suppress
+from importlib import metadata
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from monitor.records.description import Process
+
+_LIBRARIES = ("trainermon", "numpy", "numba", "transformers", "torch_npu")
+_launches = itertools.count()
+
+
+def _distributed() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def _from_environment(name: str, default: int) -> int:
+    value = os.environ.get(name, "")
+    return int(value) if value.isdecimal() else default
+
+
+def describe_process(device: torch.device, groups: Mapping[str, Any]) -> Process:
+    versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
+    for library in _LIBRARIES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[library] = metadata.version(library)
+    if _distributed():
+        rank, world_size = dist.get_rank(), dist.get_world_size()
+        parallel = {name: dist.get_rank(group) for name, group in groups.items() if group is not None}
+    else:
+        rank, world_size, parallel = _from_environment("RANK", 0), _from_environment("WORLD_SIZE", 1), {}
+    return Process(rank, world_size, socket.gethostname(), str(device), parallel, versions)
+
+
+def shared_launch_id() -> str:
+    """The first rank to get here leaves its id in the store for the others. None waits for another."""
+    proposal = uuid.uuid4().hex[:12]
+    if _distributed():
+        key = f"trainermon/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_launches)}"
+        with suppress(AttributeError, RuntimeError):  # some stores cannot compare and set
+            store: Any = dist.distributed_c10d._get_default_store()
+            return store.compare_set(key, "", proposal).decode()
+    return proposal

@@ -1,0 +1,104 @@
+"""Watches one GradScaler. It has no hooks, so two methods of that instance are wrapped until `detach`."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.amp.grad_scaler import GradScaler, OptState
+from torch.optim import Optimizer
+
+from monitor.pytorch.hooks import Hook
+from monitor.pytorch.measure import Scale, fetch_scalar
+from monitor.recording.frame import Scalar
+
+
+def calling_scaler() -> GradScaler | None:
+    """The enabled scaler, if any, whose `step` is calling the optimizer."""
+    frame: FrameType | None = sys._getframe(1)
+    for _ in range(16):
+        if frame is None:
+            break
+        if frame.f_code is GradScaler.step.__code__:
+            scaler: GradScaler = frame.f_locals["self"]
+            return scaler if scaler.is_enabled() else None
+        frame = frame.f_back
+    return None
+
+
+class _Wrapped:
+    def __init__(self, scaler: GradScaler, name: str, before: Hook, after: Hook) -> None:
+        self._scaler, self._name = scaler, name
+        self._replaced = vars(scaler).get(name)
+        self._method = getattr(scaler, name)
+        self._hooks: tuple[Hook, Hook] | None = (before, after)
+        setattr(scaler, name, self)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        hooks = self._hooks
+        if hooks:
+            hooks[0]()
+        result = self._method(*args, **kwargs)
+        if hooks:
+            hooks[1](args[0] if args else kwargs.get("optimizer"))
+        return result
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the scaler gets its own plain method."""
+        return partial, (getattr(type(self._scaler), self._name), self._scaler)
+
+    def remove(self) -> None:
+        self._hooks = None  # someone may have wrapped this in turn
+        if vars(self._scaler).get(self._name) is self:
+            delattr(self._scaler, self._name)
+            if self._replaced is not None:
+                setattr(self._scaler, self._name, self._replaced)
+
+
+class ScalerWatch:
+    def __init__(self, scaler: GradScaler, guard: Callable[..., Hook], on_skip: Callable[[int], None]) -> None:
+        """`on_skip` gets the id of an optimizer whose `step` was not called, so that none of its hooks ran."""
+        self._scaler = scaler
+        self._on_skip = on_skip
+        self._called = False
+        self._wrapped = [
+            _Wrapped(scaler, "step", guard(self._before_step), guard(self._after_step)),
+            _Wrapped(scaler, "update", guard(self._before_update), lambda _: None),
+        ]
+
+    def detach(self) -> None:
+        for wrapped in self._wrapped:
+            wrapped.remove()
+
+    def note_optimizer_call(self) -> None:
+        self._called = True
+
+    def scale(self) -> Scale | None:
+        scale = self._scaler._scale
+        return None if scale is None else float(scale) if scale.is_cpu else scale.clone()
+
+    def overflowed(self, optimizer: Optimizer) -> Scalar:
+        """1 if the scaler found a non-finite gradient for this optimizer, else 0."""
+        flags = list(self._scaler._per_optimizer_states.get(id(optimizer), {}).get("found_inf_per_device", {}).values())
+        if not flags:
+            return 0.0
+        return fetch_scalar(torch.stack([flag.to(flags[0].device).sum() for flag in flags]).sum().clamp(max=1))
+
+    def _before_step(self) -> None:
+        self._called = False
+
+    def _after_step(self, optimizer: Optimizer) -> None:
+        if not self._called:
+            self._on_skip(id(optimizer))
+
+    def _before_update(self) -> None:
+        """A loop may unscale, see the overflow itself, and leave out `scaler.step`."""
+        if not self._called:
+            for optimizer_id, state in list(self._scaler._per_optimizer_states.items()):
+                if state["stage"] is OptState.UNSCALED:
+                    self._on_skip(optimizer_id)
+        self._called = False

@@ -1,0 +1,201 @@
+"""Follows the optimizers, and decides where a step ends."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from torch.amp.grad_scaler import GradScaler
+from torch.optim import Optimizer
+
+from monitor.messages import logger
+from monitor.pytorch.events import Update
+from monitor.pytorch.hooks import Hook, shield, untraced
+from monitor.pytorch.inventory import Weight
+from monitor.pytorch.measure import fetch_scalar
+from monitor.pytorch.parts import parameter_ids
+from monitor.pytorch.probe import Context
+from monitor.pytorch.scaler import ScalerWatch, calling_scaler
+from monitor.recording.recorder import Recorder
+
+PART = "optimizer steps"
+_SCALED_KINDS = ("actv_grad", "histogram_actv_grad", "grad_unreduced")
+
+
+def _step_depth(optimizer: Optimizer) -> int:
+    """How many of the optimizer's `step` calls are open: a subclass that calls its parent's runs the hooks twice."""
+    depth, frame = 0, sys._getframe(1)
+    while frame := frame.f_back:  # type: ignore[assignment]
+        if frame.f_code.co_name == "wrapper" and "profile_name" in frame.f_code.co_varnames:
+            depth += frame.f_locals.get("self") is optimizer
+    return depth
+
+
+class StepTracker:
+    """Outlives changes of config and model, so that steps are counted while nothing is recorded."""
+
+    def __init__(
+        self, recorder: Recorder, optimizers: Sequence[Optimizer], rebuild: Callable[[], None], after_step: Hook
+    ) -> None:
+        self._recorder = recorder
+        self._optimizers = {id(optimizer): optimizer for optimizer in optimizers}
+        self._rebuild = rebuild
+        self._after_step = after_step
+        self._context: Context | None = None
+        self._weights: dict[int, Weight] = {}
+        self._scaler: ScalerWatch | None = None
+        self._open: dict[int, tuple[Update, int]] = {}
+        """The optimizers that are inside `step`, and how deep."""
+        self._by_hand: Update | None = None
+        self._stepped: set[int] = set()
+        self._updated: set[Weight] = set()
+        self._has_new_gradients = False
+        self._handles = [
+            handle
+            for optimizer in optimizers
+            for handle in (
+                optimizer.register_step_pre_hook(self._guard(self._before_step)),
+                optimizer.register_step_post_hook(self._guard(self._after_optimizer_step)),
+            )
+        ]
+
+    def use(self, context: Context | None) -> None:
+        self._context = context
+        self._weights = {id(weight.parameter): weight for weight in context.weights} if context else {}
+        if context:
+            context.backward.read_scale = lambda: self._scaler.scale() if self._scaler else None
+            context.backward.on_end = self._after_backward
+
+    def watch_scaler(self, scaler: GradScaler) -> None:
+        self._scaler = ScalerWatch(scaler, self._guard, self._skip)
+
+    def detach(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+        if self._scaler:
+            self._scaler.detach()
+
+    def forget_step(self) -> None:
+        self._open.clear()
+        self._stepped.clear()
+        self._updated.clear()
+        self._by_hand, self._has_new_gradients = None, False
+
+    def end_by_hand(self, *, only_if_started: bool) -> None:
+        """Ends the step without waiting for an optimizer."""
+        if (only_if_started or self._optimizers) and not self._recorder.in_step:
+            return
+        if self._has_new_gradients or not (only_if_started or self._stepped):
+            update = self._by_hand or self._start_update(None)
+            self._emit("after_update", update)
+        self._close()
+
+    def _guard(self, callback: Callable[..., None]) -> Hook:
+        return untraced(shield(callback, partial(self._recorder.fail, PART)))
+
+    def _emit(self, event: str, *args: Any) -> None:
+        if self._context and self._recorder.active:
+            self._context.emit(event, *args)
+
+    def _before_step(self, optimizer: Optimizer, args: Any = (), kwargs: Any = None) -> None:
+        key = id(optimizer)
+        if key not in self._optimizers:  # a shallow copy shares the hooks
+            return
+        if key in self._open and (depth := _step_depth(optimizer)) > 1:
+            self._open[key] = (self._open[key][0], depth)
+            return
+        if self._scaler is None and (scaler := calling_scaler()):
+            self._adopt(scaler)
+        if self._scaler:
+            self._scaler.note_optimizer_call()
+        if key in self._stepped:
+            self._close(late=True)
+        update = self._start_update(optimizer)
+        self._open[key] = (update, 1)
+        if not any(map(callable, (*args[1:], (kwargs or {}).get("closure")))):
+            self._emit("gradients_ready", update)
+            self._has_new_gradients = False
+
+    def _start_update(self, optimizer: Optimizer | None) -> Update:
+        self._recorder.note_training()
+        first = not self._stepped
+        weights = self._weights_of(optimizer, first) if self._recorder.active else []
+        # A fused optimizer is handed gradients that are still scaled, and the scale.
+        scale = getattr(optimizer, "grad_scale", None) if self._scaler else None
+        update = Update(optimizer, weights, first, 1.0 if scale is None else scale)
+        self._updated.update(weights)
+        self._emit("before_update", update)
+        return update
+
+    def _weights_of(self, optimizer: Optimizer | None, first: bool) -> list[Weight]:
+        if optimizer is None or len(self._optimizers) == 1:
+            chosen = list(self._weights.values())
+        else:
+            own = parameter_ids(optimizer)
+            if first:
+                held = {key for other in self._optimizers.values() for key in parameter_ids(other)}
+                own += [key for key in self._weights if key not in held]
+            chosen = [self._weights[key] for key in own if key in self._weights]
+        return [weight for weight in chosen if weight not in self._updated and weight.trainable]
+
+    def _after_backward(self) -> None:
+        self._has_new_gradients = True
+        if not self._optimizers and self._by_hand is None:
+            self._by_hand = self._start_update(None)
+        for update, _ in self._open.values():
+            self._emit("gradients_ready", update)
+
+    def _after_optimizer_step(self, optimizer: Optimizer, _args: Any = None, _kwargs: Any = None) -> None:
+        key = id(optimizer)
+        if key not in self._open:
+            return
+        update, depth = self._open.pop(key)
+        if depth > 1:
+            self._open[key] = (update, depth - 1)
+            return
+        self._emit("after_update", update)
+        self._has_new_gradients = False
+        if self._recorder.active:
+            self._log_settings(optimizer)
+        self._stepped.add(key)
+        if len(self._stepped) == len(self._optimizers):
+            self._close()
+        else:
+            self._recorder.seal()
+
+    def _log_settings(self, optimizer: Optimizer) -> None:
+        scalars = self._recorder.frame.noticed_scalars
+        groups = [(other, group) for other in self._optimizers.values() for group in other.param_groups]
+        for index, (owner, group) in enumerate(groups):
+            if owner is optimizer and group.get("lr") is not None:
+                scalars[f"lr/{index}" if index else "lr"].append(fetch_scalar(group["lr"]))
+        if self._scaler:
+            scalars["skipped"].append(self._scaler.overflowed(optimizer))
+
+    def _skip(self, optimizer_id: int) -> None:
+        if optimizer := self._optimizers.get(optimizer_id):
+            self._before_step(optimizer)
+            self._after_optimizer_step(optimizer)
+
+    def _adopt(self, scaler: GradScaler) -> None:
+        logger.warning(
+            "The gradients are scaled by a GradScaler, but monitor() was given no scaler=. The scale is divided out "
+            "from now on. Pass scaler= to record the gradients of step %d, and the steps skipped before it, too.",
+            self._recorder.step,
+        )
+        self.watch_scaler(scaler)
+        for kind in _SCALED_KINDS:
+            self._recorder.frame.rows.pop(kind, None)
+        self._rebuild()
+
+    def _close(self, *, late: bool = False) -> None:
+        if not late:
+            self._emit("end_step")
+        if self._context:
+            self._context.backward.running = False
+            self._context.meter.send()
+        self._recorder.close_step(keep_open_frame=late)
+        self.forget_step()
+        self._after_step()

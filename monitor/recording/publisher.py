@@ -1,0 +1,161 @@
+"""Takes closed steps through the rules to the launch's files and the user's callbacks."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from monitor.config import Settings
+from monitor.diagnosis import Diagnosis
+from monitor.messages import logger
+from monitor.recording.exits import close_at_exit
+from monitor.recording.frame import Frame, Scalar
+from monitor.recording.launch import Launch
+from monitor.recording.sinks import Presentation
+from monitor.recording.tables import ClosedStep, build_record
+from monitor.records.description import Description, Gap
+from monitor.records.incidents import Incident
+from monitor.records.table import StepRecord
+
+HOLD_SECONDS = 0.5
+"""A closed step waits for scalars that are logged after it, until the next step begins or for this long."""
+
+IncidentCallback = Callable[[Incident], object]
+
+
+class Publisher:
+    """Holds nothing of the model, so that the writer thread keeps no model alive."""
+
+    def __init__(self, root: Path, settings: Settings, description: Description, callbacks: list[IncidentCallback]):
+        process = description.process
+        self.style = Presentation(settings, description.modules)
+        self.diagnosis = Diagnosis(process.rank, process.host, process.world_size)
+        self.latest: StepRecord | None = None
+        self.step_of_last_incident: int | None = None
+        self._modules = description.modules
+        self._callbacks = callbacks
+        self._held: deque[tuple[ClosedStep, Presentation]] = deque()
+        self._lock = threading.RLock()
+        self._failed: set[str] = set()
+        self._closed = self._dropped = False
+        self.launch: Launch | None = None
+        to_files = settings.format is None or set(settings.format) != {"api"}
+        if to_files:
+            self.launch = Launch(root, settings, description, self._tick)
+            close_at_exit(self)
+        self.run_id = self.launch.description.run_id if self.launch else description.run_id or description.launch_id
+
+    def continue_run(self, run_id: str, first_step: int, rules: dict[str, Any]) -> None:
+        """Before the first record, makes this launch part of a checkpoint's run."""
+        self.run_id = run_id or self.run_id
+        self.diagnosis.load_state_dict(rules)
+        if self.launch:
+            self.launch.describe(run_id=self.run_id, first_step=first_step)
+
+    def restyle(self, settings: Settings) -> None:
+        self.style = Presentation(settings, self._modules)
+
+    def hold(self, closed: ClosedStep) -> None:
+        self._held.append((closed, self.style))
+
+    def add_scalar(self, frame: Frame, name: str, value: Scalar) -> None:
+        """For a frame whose step has closed. Once that is published, the scalar follows in a record of its own."""
+        assert frame.step is not None
+        with self._lock:
+            if not frame.accepts_scalars:
+                if not self._held or self._held[-1][0].step != frame.step:
+                    self.hold(ClosedStep(frame.step, [Frame()], time.time()))
+                frame = self._held[-1][0].frames[0]
+            frame.scalars[name].append(value)
+
+    def publish(self, *, wait: bool = False, older_than: float | None = None) -> None:
+        """Without `wait`, a step whose numbers are still on the device stays for a later call."""
+        with self._lock:
+            while self._held:
+                closed, style = self._held[0]
+                if older_than is not None and abs(time.time() - closed.wall_time) < older_than:
+                    return
+                try:
+                    if not (wait or closed.ready()):
+                        return
+                    record = build_record(closed)
+                except Exception as error:
+                    self.fail("all rows", error, closed.step)
+                    record = None
+                self._held.popleft()
+                for frame in closed.frames:
+                    frame.accepts_scalars = False
+                    frame.rows.clear()
+                if record and "all rows" not in self._failed:
+                    self._publish(record, style)
+
+    def fail(self, part: str, error: Exception, step: int) -> None:
+        """Says once that a part is switched off, and notes the gap in the run."""
+        if part not in self._failed:
+            self._failed.add(part)
+            reason = f"{type(error).__name__}: {error}"
+            logger.warning("Recording of %s is switched off from step %d; training goes on. %s", part, step, reason)
+            logger.debug("The fault in %s:", part, exc_info=error)
+            self.add_gap(Gap(part, reason, step))
+
+    def add_gap(self, gap: Gap) -> None:
+        if self.launch:
+            self.launch.add_gap(gap)
+
+    def flush(self) -> None:
+        self.publish(wait=True)
+        if self.launch and not self._closed:
+            self.launch.flush()
+
+    def close(self) -> None:
+        self.publish(wait=True)
+        if self.launch and not self._closed:
+            self._closed = True
+            self.launch.close()
+
+    def abandon(self) -> None:
+        self._held.clear()
+        self._closed = True
+
+    def close_soon(self) -> None:
+        """For a finalizer, which may interrupt any code and so must take no lock."""
+        self._dropped = True
+
+    def _tick(self) -> None:
+        # The training thread may hold the lock while it waits for this thread to make room.
+        if self._lock.acquire(blocking=False):
+            try:
+                self.publish(older_than=HOLD_SECONDS)
+                if self._dropped:
+                    self.close()
+            finally:
+                self._lock.release()
+
+    def _publish(self, record: StepRecord, style: Presentation) -> None:
+        opened = self._diagnose(record)
+        if self.latest is None or record.step != self.latest.step:
+            self.latest = record
+        if self.launch:
+            if self.diagnosis.incidents != list(self.launch.incidents):
+                self.launch.incidents = list(self.diagnosis.incidents)
+            self.launch.write(record, opened, style)
+        for incident in opened:
+            self.step_of_last_incident = record.step
+            logger.error("%s", incident)
+            for callback in self._callbacks:
+                try:
+                    callback(incident)
+                except Exception as error:
+                    logger.warning("An on_incident callback raised %r; training goes on.", error)
+
+    def _diagnose(self, record: StepRecord) -> list[Incident]:
+        if "incidents" not in self._failed:
+            try:
+                return self.diagnosis.observe(record)
+            except Exception as error:
+                self.fail("incidents", error, record.step)
+        return []

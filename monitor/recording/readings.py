@@ -1,0 +1,94 @@
+"""What a hook leaves behind: where its numbers will be, without waiting for them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from monitor.records.kinds import TENSOR_OPS
+
+PAGE_ROWS = 1024
+
+
+class Pending(Protocol):
+    """An array that may still be on its way from a device."""
+
+    def ready(self) -> bool: ...
+
+    def result(self) -> Any:
+        """Waits if need be. A masked array marks missing values."""
+
+
+class Ready:
+    def __init__(self, values: Any) -> None:
+        self.values = values
+
+    def ready(self) -> bool:
+        return True
+
+    def result(self) -> Any:
+        return self.values
+
+
+class HostPage(Ready):
+    """Preallocated rows that CPU kernels write into."""
+
+    ROW_BYTES = len(TENSOR_OPS) * 8
+
+    def __init__(self) -> None:
+        super().__init__(np.empty((PAGE_ROWS, len(TENSOR_OPS))))
+        self.address: int = self.values.ctypes.data
+        self.used = 0
+
+
+class Derived:
+    """Host arithmetic on other pending arrays, put off until they have arrived."""
+
+    def __init__(self, compute: Callable[..., Any], *sources: Pending) -> None:
+        self._compute = compute
+        self._sources = sources
+
+    def ready(self) -> bool:
+        return all(source.ready() for source in self._sources)
+
+    def result(self) -> Any:
+        return self._compute(*(source.result() for source in self._sources))
+
+
+EMPTY_TENSOR = Ready(np.ma.array(np.zeros((1, len(TENSOR_OPS))), mask=[[op in TENSOR_OPS[1:5] for op in TENSOR_OPS]]))
+UNKNOWN = Ready(np.ma.array(np.zeros((1, len(TENSOR_OPS))), mask=True))
+
+
+class Reading(NamedTuple):
+    """One row of a pending table, whose columns are the kind's values."""
+
+    source: Pending
+    row: int = 0
+    shape: tuple[int, ...] = ()
+    dtype: str = ""
+
+
+@dataclass(slots=True, eq=False)
+class Origin:
+    """Where in the step a row comes from. Mutable, since a forward learns only later whether it was training."""
+
+    vpp_stage: int
+    micro_step: int = -1
+    """Negative for a row that stands for the whole step."""
+    call: int = 0
+
+
+class Row(NamedTuple):
+    origin: Origin
+    name: str
+    reading: Reading
+    detail: Any = None
+    """For a histogram, its pending bin counts; for an update, an `UpdateDetail`."""
+
+
+class UpdateDetail(NamedTuple):
+    weight: Reading
+    elements_per_sample: float

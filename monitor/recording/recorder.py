@@ -1,0 +1,207 @@
+"""The step in progress: its number, whether it is recorded, and the frame that hooks add rows to.
+
+A framework adapter calls `begin` at each sign of training, `seal` when one of several optimizers has stepped, and
+`close_step` at the end of a step.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from monitor.config import Features, Settings
+from monitor.config.watcher import ConfigWatcher
+from monitor.messages import InputError, logger
+from monitor.recording.frame import Frame, Scalar
+from monitor.recording.micro_steps import MicroSteps
+from monitor.recording.publisher import Publisher
+from monitor.recording.schedule import Schedule
+from monitor.recording.tables import ClosedStep
+from monitor.records.description import Gap
+from monitor.records.kinds import is_feature
+
+MAX_ROWS_PER_STEP = 2_000_000
+
+
+class Recorder:
+    def __init__(self, settings: Settings, rank: int, first_step: int, grad_acc_steps: int | None, waits: bool) -> None:
+        """Nothing is recorded until `restart`; with `waits`, not until `reload` switches it on either."""
+        self.settings = settings
+        self.features = Features.of(settings)
+        self.rank = rank
+        self.publisher: Publisher | None = None
+        self.step = first_step
+        self.frame = Frame()
+        self.micro_steps = MicroSteps(grad_acc_steps)
+        self.has_every_gradient = False
+        self.active = False
+        """Whether hooks should record now."""
+        self.features_due = False
+        self.switched_off: set[str] = set()
+        self._sealed: list[Frame] = []
+        self._latest_forward = self.frame
+        self._begun = False
+        self._last_close = time.perf_counter()
+        self._noticed: set[str] = set()
+        self._reschedule(None if waits else settings.start_step)
+
+    @property
+    def finished(self) -> bool:
+        """Whether nothing will be recorded until the config changes."""
+        return self._schedule.finished
+
+    @property
+    def in_step(self) -> bool:
+        return bool(self._sealed) or self.frame.started is not None
+
+    @property
+    def next_step(self) -> int:
+        """Where a checkpoint taken now resumes: a step in which some optimizer has stepped counts as done."""
+        return self.step + bool(self._sealed)
+
+    def begin(self) -> None:
+        """Publishes the last step, whose incidents decide whether this one is taken in detail."""
+        if self._begun:
+            return
+        self._begun = True
+        if self.publisher:
+            self.publisher.publish()
+            if self.publisher.step_of_last_incident is not None:
+                self._schedule.look_closely_after(self.publisher.step_of_last_incident)
+        self._decide()
+
+    def note_training(self, micro_step: int | None = None, since: float | None = None) -> None:
+        """The step has really started. Scalars logged from now on belong to it."""
+        self.begin()
+        frame = self.frame
+        if frame.started is None:
+            frame.started = self._last_close if since is None else since
+        if frame.first_micro_step is None:
+            frame.first_micro_step = micro_step
+        if since is not None or self._latest_forward.step is not None:
+            self._latest_forward = frame
+        if self.active and len(frame) > MAX_ROWS_PER_STEP:
+            self._halt_overlong_step()
+
+    def log(self, name: str, value: Scalar) -> None:
+        frame = self._latest_forward
+        if frame.step is None:
+            if self.active:
+                frame.scalars[name].append(value)
+        elif self.publisher and frame.step >= 0:
+            self.publisher.add_scalar(frame, name, value)
+
+    def seal(self) -> None:
+        self._sealed.append(self.frame)
+        self.frame = Frame()
+        self.micro_steps.finish()
+        self._decide()
+
+    def close_step(self, *, keep_open_frame: bool = False) -> None:
+        """With `keep_open_frame`, what came after the last `seal` turns out to belong to the next step."""
+        self.begin()
+        frames, self._sealed = self._sealed, []
+        if keep_open_frame:
+            self.micro_steps.forget_before(self.frame.first_micro_step or 0)
+        else:
+            frames.append(self.frame)
+            self.frame = Frame()
+            self.micro_steps.reset()
+        self._hand_over(frames, until=self.frame.started)
+        self.step += 1
+        self._begun = False
+        self._decide()
+
+    def reload(self, watcher: ConfigWatcher, check: Callable[[Settings], object]) -> bool:
+        """Between steps, applies an edit of the config file. `check` raises InputError if it does not fit the model."""
+        try:
+            edited = watcher.poll()
+            if edited is None or edited.dynamic_on is None:
+                return False
+            if edited.dynamic_on:
+                check(edited)
+        except InputError as error:
+            logger.warning("The edited config is not used, and the last one stays in force. %s", error)
+            return False
+        if not edited.dynamic_on and self.finished:
+            return False
+        if edited.dynamic_on:
+            self.settings, self.features = edited, Features.of(edited)
+            if self.publisher:
+                self.publisher.restyle(edited)
+        logger.info("Recording is switched %s from step %d.", "on" if edited.dynamic_on else "off", self.step)
+        self._reschedule(self.step if edited.dynamic_on else None)
+        return True
+
+    def restart(self, publisher: Publisher | None, step: int) -> None:
+        """Goes on from a checkpoint's step, dropping any step in progress."""
+        self.publisher, self.step = publisher, step
+        self._sealed, self._begun = [], False
+        self.frame.step = -1
+        self.frame = self._latest_forward = Frame()
+        self.micro_steps.reset()
+        self._reschedule(self._start_step)
+
+    def stop(self) -> None:
+        self.publisher = None
+        self._reschedule(None)
+
+    def fail(self, part: str, error: Exception) -> None:
+        self.switched_off.add(part)
+        if self.publisher:
+            self.publisher.fail(part, error, self.step)
+
+    def notice(self, part: str, reason: str) -> None:
+        """Says once that something cannot be recorded, and notes it in the run."""
+        if part not in self._noticed and self.publisher:
+            self._noticed.add(part)
+            logger.warning("Not recorded: %s. %s", part, reason)
+            self.publisher.add_gap(Gap(part, reason, self.step))
+
+    def describe(self, **changes: Any) -> None:
+        if self.publisher and self.publisher.launch:
+            self.publisher.launch.describe(**changes)
+
+    def write_once(self, part: str, write: Callable[[Path], object]) -> None:
+        if self.publisher and self.publisher.launch:
+            self.publisher.launch.write_once(part, write)
+
+    def _reschedule(self, start_step: int | None) -> None:
+        self._start_step = start_step
+        records_here = self.publisher and self.rank in (self.settings.module_ranks or [self.rank])
+        self._schedule = Schedule(self.settings, self.step, start_step if records_here else None)
+        self._decide()
+
+    def _decide(self) -> None:
+        # After one of several optimizers, what follows may belong to this step or to the next.
+        steps = (self.step, self.step + 1) if self._sealed else (self.step,)
+        recorded = [step for step in steps if self._schedule.records(step)]
+        self.active = bool(recorded)
+        self.features_due = any(map(self._schedule.has_features, recorded))
+
+    def _hand_over(self, frames: list[Frame], until: float | None) -> None:
+        recorded = self._schedule.records(self.step)
+        started = next((frame.started for frame in frames if frame.started is not None), self._last_close)
+        self._last_close = time.perf_counter() if until is None else max(until, started)
+        for frame in frames:
+            frame.step = self.step if recorded else -1
+        if recorded and self.publisher:
+            frames[0].noticed_scalars["step_time"].append(self._last_close - started)
+            kinds = {kind for frame in frames for kind in frame.rows}
+            left_out = frozenset(
+                () if self._schedule.has_features(self.step) else filter(self._waits_for_features, kinds)
+            )
+            self.publisher.hold(ClosedStep(self.step, frames, time.time(), left_out, self.has_every_gradient))
+            self._schedule.count(self.step)
+
+    def _waits_for_features(self, kind: str) -> bool:
+        return is_feature(kind) and not (kind.startswith("adam_") and self.features.adam_ratio_every_step)
+
+    def _halt_overlong_step(self) -> None:
+        self.active = False
+        self.notice(
+            f"rows past {MAX_ROWS_PER_STEP:,} in one step",
+            "A step ends with the optimizer's step: pass the optimizer to monitor(), or call step() on the monitor.",
+        )

@@ -1,0 +1,183 @@
+"""One monitor from attach to close: it joins the framework's adapter to the recorder and the files."""
+
+from __future__ import annotations
+
+import hashlib
+import time
+import weakref
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from monitor import pytorch
+from monitor.config import Settings
+from monitor.config.selection import select
+from monitor.config.watcher import ConfigWatcher, waits_for_switch
+from monitor.messages import InputError, warn
+from monitor.recording.exits import close_at_exit
+from monitor.recording.publisher import IncidentCallback, Publisher
+from monitor.recording.recorder import Recorder
+from monitor.recording.resume import output_root
+from monitor.records.description import Description
+from monitor.records.incidents import Incident
+
+
+@dataclass(frozen=True)
+class Setup:
+    settings: Settings
+    watcher: ConfigWatcher | None
+    groups: Mapping[str, Any]
+    main_grad: bool | None
+    callbacks: list[IncidentCallback]
+    grad_acc_steps: int | None
+
+
+class Session:
+    """The hooks keep it alive, so a user need not keep the monitor; and nothing else does, so a model can be freed."""
+
+    def __init__(
+        self,
+        setup: Setup,
+        models: Sequence[Any],
+        optimizers: Sequence[Any],
+        scaler: Any,
+        first_step: int,
+        state: Mapping[str, Any] | None,
+    ) -> None:
+        self._setup = setup
+        self._parts = pytorch.Parts.check(models, optimizers, scaler)
+        self._process = pytorch.describe_process(self._parts.inventory.device, setup.groups)
+        self._root = output_root(setup.settings)
+        for message in self._check_targets(setup.settings):
+            warn(f"{message} It may belong to another pipeline stage.")
+        self._launch_id = pytorch.shared_launch_id()
+        self._earlier_incidents: list[Incident] = []
+        self._publisher: Publisher | None = None
+        first_step = first_step if state is None else state["step"]
+        waits = setup.watcher is not None and waits_for_switch()
+        self._recorder = Recorder(setup.settings, self._process.rank, first_step, setup.grad_acc_steps, waits)
+        self._open_launch(first_step, state)
+        self._attachment: pytorch.Attachment | None = pytorch.Attachment(
+            self._recorder, self._parts, setup.main_grad, self._reload
+        )
+        close_at_exit(self)
+
+    def log(self, scalars: Mapping[str, Any]) -> None:
+        if self._attachment:
+            for name, value in scalars.items():
+                self._attachment.log(name, value)
+
+    def measure(self, name: str, tensor: Any, ranks: Sequence[int]) -> None:
+        if self._attachment and (not ranks or self._process.rank in ranks):
+            self._attachment.measure(name, tensor)
+
+    def end_step(self) -> None:
+        if self._attachment:
+            self._attachment.end_step()
+
+    def switch_activations(self, on: bool) -> None:
+        if self._attachment:
+            settings, recorder = self._recorder.settings, self._recorder
+            recorder.features = replace(
+                recorder.features,
+                activations=on and not settings.backward_only,
+                activation_gradients=on and not settings.forward_only,
+            )
+            self._attachment.refresh()
+
+    def incidents(self) -> list[Incident]:
+        if self._publisher is None:
+            return []
+        self._publisher.publish(wait=True)
+        return sorted([*self._earlier_incidents, *self._publisher.diagnosis.incidents], key=lambda found: found.order)
+
+    def latest(self) -> dict[str, list[dict[str, Any]]]:
+        if self._publisher is None:
+            return {}
+        self._publisher.publish(wait=True)
+        record = self._publisher.latest and self._publisher.style.apply(self._publisher.latest)
+        return {kind: table.to_dicts() for kind, table in record.tables.items()} if record else {}
+
+    def state(self) -> dict[str, Any]:
+        publisher = self._publisher
+        if publisher:
+            publisher.publish(wait=True)
+        return {
+            "run_id": publisher.run_id if publisher else self._setup.settings.run_id or self._launch_id,
+            "step": self._recorder.next_step,
+            "rules": publisher.diagnosis.state_dict() if publisher else {},
+        }
+
+    def resume(self, state: Mapping[str, Any]) -> None:
+        """Going back after steps were recorded starts a new launch, whose steps supersede those."""
+        if self._attachment is None:
+            return
+        publisher = self._publisher
+        if publisher:
+            publisher.publish(wait=True)
+        if publisher and publisher.latest is None:
+            publisher.continue_run(self._run_id(state), state["step"], state["rules"])
+            self._recorder.restart(publisher, state["step"])
+        else:
+            self._earlier_incidents = self.incidents()
+            self._close_launch()
+            self._launch_id = hashlib.sha256(self._launch_id.encode()).hexdigest()[:12]  # the same on every rank
+            self._open_launch(state["step"], state)
+        self._attachment.restart()
+
+    def flush(self) -> None:
+        if self._publisher:
+            self._publisher.flush()
+
+    def close(self) -> None:
+        attachment, self._attachment = self._attachment, None
+        if attachment:
+            attachment.end_step(only_if_started=True)
+            attachment.detach()
+            self._close_launch()
+            self._recorder.stop()
+
+    def abandon(self) -> None:
+        if self._publisher:
+            self._when_dropped.detach()
+        self._attachment = self._publisher = None
+        self._setup = replace(self._setup, watcher=None)
+        self._recorder.stop()
+
+    def _run_id(self, state: Mapping[str, Any] | None) -> str:
+        return self._setup.settings.run_id or (state and state["run_id"]) or ""
+
+    def _open_launch(self, step: int, state: Mapping[str, Any] | None) -> None:
+        settings = self._recorder.settings
+        self._publisher = None
+        # An edit of the config may choose this rank later.
+        may_be_chosen = self._setup.watcher is not None and waits_for_switch()
+        if may_be_chosen or self._process.rank in (settings.module_ranks or [self._process.rank]):
+            config = settings.model_dump(mode="json", exclude_unset=True)
+            modules = self._parts.inventory.modules
+            description = Description(
+                self._run_id(state), self._launch_id, time.time(), step, self._process, config=config, modules=modules
+            )
+            self._publisher = Publisher(self._root, settings, description, self._setup.callbacks)
+            if state:
+                self._publisher.diagnosis.load_state_dict(state["rules"])
+            self._when_dropped = weakref.finalize(self, self._publisher.close_soon)
+            self._when_dropped.atexit = False
+        self._recorder.restart(self._publisher, step)
+
+    def _close_launch(self) -> None:
+        if self._publisher:
+            self._when_dropped.detach()
+            self._publisher.close()
+
+    def _check_targets(self, settings: Settings) -> list[str]:
+        """Returns the unmatched targets that a rank, holding only part of a model, cannot judge."""
+        unmatched = select(settings, self._parts.inventory.modules).unmatched
+        in_pipeline = self._setup.groups["pipeline"] is not None or len(self._parts.inventory.models) > 1
+        if unmatched and not (self._process.world_size > 1 and in_pipeline):
+            raise InputError("\n".join(unmatched))
+        return unmatched
+
+    def _reload(self) -> bool:
+        """Between steps, applies an edit of the config file. True if the hooks must change."""
+        return self._setup.watcher is not None and self._recorder.reload(self._setup.watcher, self._check_targets)

@@ -1,0 +1,182 @@
+"""The public face of the recorder."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from monitor.config import ConfigSource, load_settings
+from monitor.config.loading import config_path
+from monitor.config.watcher import ConfigWatcher, waits_for_switch
+from monitor.messages import InputError, warn
+from monitor.records.incidents import Incident
+
+if TYPE_CHECKING:
+    from monitor.session import Session
+
+STATE_VERSION = 1
+
+Callback = TypeVar("Callback", bound=Callable[[Incident], object])
+
+
+class TrainerMon:
+    """Records a model's training. Mistakes in the arguments raise here or in `monitor`; nothing raises later."""
+
+    def __init__(
+        self,
+        config: ConfigSource = None,
+        process_group: Any = None,
+        params_have_main_grad: bool | None = None,
+        opt_ty: Any = None,
+        *,
+        config_file_path: ConfigSource = None,
+    ) -> None:
+        """`config` is a dict, or the path of a JSON or YAML file. `opt_ty` is unused, as in msprobe."""
+        if config is not None and config_file_path is not None:
+            raise InputError("config and config_file_path are two names for one argument. Give one.")
+        source = config_file_path if config is None else config
+        path = config_path(source)
+        self._watcher = ConfigWatcher(path) if path else None
+        self._settings = load_settings(source)
+        if not path and (waits_for_switch() or self._settings.dynamic_on is not None):
+            warn("dynamic_on and DYNAMIC_MONITOR have no effect unless the config is a file.")
+        for key in self._settings.without_effect():
+            warn(f"The config key {key!r} is accepted but has no effect.")
+        self._groups = {"pipeline": process_group}
+        self._main_grad = params_have_main_grad
+        self._wrapped_optimizer: Any = None
+        self._callbacks: list[Callable[[Incident], object]] = []
+        self._loaded_state: Mapping[str, Any] | None = None
+        self._session: Session | None = None
+
+    def monitor(
+        self,
+        model: Any,
+        optimizer: Any = None,
+        *,
+        scaler: Any = None,
+        grad_acc_steps: int | None = None,
+        start_iteration: int = 0,
+    ) -> TrainerMon:
+        """Starts recording one model or a list of them, with one optimizer, a list, or none. Returns the monitor."""
+        if self._session is not None:
+            raise InputError("This TrainerMon was attached before. Pass all models in one list, or make another.")
+        if grad_acc_steps is not None:
+            grad_acc_steps = _whole_number("grad_acc_steps", grad_acc_steps, least=1)
+        first_step = _whole_number("start_iteration", start_iteration, least=0)
+        from monitor.session import Session, Setup  # loads the framework and numba
+
+        setup = Setup(self._settings, self._watcher, self._groups, self._main_grad, self._callbacks, grad_acc_steps)
+        self._session = Session(setup, _as_list(model), _as_list(optimizer), scaler, first_step, self._loaded_state)
+        return self
+
+    def log(self, **scalars: Any) -> None:
+        """Adds numbers to the latest step whose forward ran. A name logged several times in a step gets their mean."""
+        if self._session:
+            self._session.log(scalars)
+
+    def step(self) -> None:
+        """Ends a step, where no optimizer does."""
+        if self._session:
+            self._session.end_step()
+
+    @property
+    def incidents(self) -> list[Incident]:
+        """Of this process, in the steps that have ended; earliest first."""
+        return self._session.incidents() if self._session else []
+
+    def on_incident(self, callback: Callback) -> Callback:
+        """Calls `callback` once with each new incident, possibly on another thread. Works as a decorator."""
+        if not callable(callback):
+            raise InputError(f"on_incident takes a function, not a {type(callback).__name__}.")
+        self._callbacks.append(callback)
+        return callback
+
+    def latest(self) -> dict[str, list[dict[str, Any]]]:
+        """The rows of the last recorded step, by kind. With `format: api` this is the only output."""
+        return self._session.latest() if self._session else {}
+
+    def flush(self) -> None:
+        """Returns when every step that has ended is in its files."""
+        if self._session:
+            self._session.flush()
+
+    def close(self) -> None:
+        """Writes what is left and removes every hook. Also runs at exit, and at the end of a `with` block."""
+        if self._session:
+            self._session.close()
+
+    def __enter__(self) -> TrainerMon:
+        return self
+
+    def __exit__(self, *_exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A model that holds its monitor can still be copied. The copy records nothing."""
+        return TrainerMon, ()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Plain values for a checkpoint: the run, the next step, and what the rules have learnt."""
+        if self._session:
+            return {"version": STATE_VERSION, **self._session.state()}
+        return dict(self._loaded_state or {"version": STATE_VERSION, "run_id": None, "step": 0, "rules": {}})
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Continues the checkpoint's run at its step. Call it before or after `monitor`."""
+        if not isinstance(state, Mapping) or not {"version", "run_id", "step", "rules"} <= state.keys():
+            raise InputError("load_state_dict takes what TrainerMon.state_dict() returned.")
+        if state["version"] != STATE_VERSION:
+            raise InputError(f"The state has version {state['version']!r}, which is too new. Upgrade trainermon.")
+        self._loaded_state = {**state, "step": _whole_number("The state's step", state["step"], least=0)}
+        if self._session:
+            self._session.resume(self._loaded_state)
+
+    # msprobe's methods
+
+    def set_monitor(
+        self,
+        model: Any,
+        optimizer: Any = None,
+        grad_acc_steps: int = 1,
+        tp_group: Any = None,
+        dp_group: Any = None,
+        start_iteration: int = 0,
+    ) -> TrainerMon:
+        if tp_group is not None or dp_group is not None:
+            warn("tp_group and dp_group have no effect on what is recorded: each rank records all its parameters.")
+        self._groups |= {"tensor": tp_group, "data": dp_group}
+        optimizer = self._wrapped_optimizer if optimizer is None else optimizer
+        return self.monitor(model, optimizer, grad_acc_steps=grad_acc_steps, start_iteration=start_iteration)
+
+    monitor_gnorm_with_ad = set_monitor
+
+    def set_wrapped_optimizer(self, optimizer: Any) -> None:
+        self._wrapped_optimizer = optimizer
+
+    def reload_xy(self, xy_distribution: bool = False) -> None:
+        """Switches activations and their gradients on or off, from the next step."""
+        if self._session:
+            self._session.switch_activations(bool(xy_distribution))
+
+    def adhoc_check(
+        self,
+        target_tensor: Any,
+        module_name: str,
+        tensor_name: str,
+        rank_list: Iterable[int] = (),
+        ops_list: Iterable[str] = (),
+    ) -> None:
+        """Records any tensor in the kind `adhoc`. One pass yields every op, so `ops_list` is not needed."""
+        if self._session:
+            self._session.measure(f"{module_name}.{tensor_name}", target_tensor, list(rank_list or ()))
+
+
+def _as_list(value: Any) -> list[Any]:
+    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _whole_number(name: str, value: Any, least: int) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
+        raise InputError(f"{name} must be a whole number from {least}, not {value!r}.")
+    return int(value)
