@@ -18,7 +18,7 @@ import pandas as pd
 
 from monitor.diagnosis.tensor_rows import TensorRows
 from monitor.records.incidents import Incident
-from monitor.records.kinds import COUNT_OPS, HISTOGRAM_PREFIX, KINDS, kind_of
+from monitor.records.kinds import COUNT_OPS, HISTOGRAM_PREFIX, KINDS, is_feature, kind_of
 from monitor.records.table import Bools, Floats, Ints, Table, object_column
 
 MAX_ROWS = 400
@@ -114,6 +114,8 @@ def heatmap(
         return _first_of(chosen[oddest], cells[oddest], count)
 
     source = extremes(rows, row_of[codes[rows]] * bins.count + bins.of(step[rows]), len(groups) * bins.count)
+    if is_feature(table.kind):
+        source = _held(source.reshape(len(groups), bins.count)).ravel()
     filled = source >= 0
     rows = source[filled]
     leaders = extremes(rows, row_of[codes[rows]], len(groups)).tolist()
@@ -282,6 +284,12 @@ def _shades(levels: Floats, scale: Scale) -> tuple[Floats, list[float] | None]:
         low = -high
     shades = np.clip((levels / 2 - low / 2) / (high / 2 - low / 2), 0, 1) if high / 2 > low / 2 else levels * 0 + 0.5
     return shades, _rounded(np.array([low, high]) if scale == "raw" else 10.0 ** np.minimum([low, high], 308))
+
+
+def _held(source: Ints) -> Ints:
+    """Empty columns repeat the one before them, or what is sampled now and then would be a few hairlines."""
+    recorded = np.where((source >= 0).any(axis=0), np.arange(source.shape[1]), 0)
+    return source[:, np.maximum.accumulate(recorded)]
 
 
 def _is_largest(scores: Floats, cells: Ints, count: int) -> Bools:

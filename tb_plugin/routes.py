@@ -36,7 +36,10 @@ def respond(route: Callable[[Logdir, Parameters], Json], logdir: Logdir, request
 
 
 def runs(logdir: Logdir, _: Parameters) -> Json:
-    entries = [{"id": run_id, "ranks": files.ranks} for run_id, files in logdir.runs().items()]
+    entries = [
+        {"id": run_id, "ranks": files.ranks, "started_at": files.launches[0].started_at}
+        for run_id, files in logdir.runs().items()
+    ]
     return {"logdir": logdir.root and str(logdir.root), "runs": entries}
 
 

@@ -1,7 +1,7 @@
 /**
  * The plugin's routes and the shapes of their answers.
  *
- * @typedef {{id: string, ranks: number[]}} RunEntry
+ * @typedef {{id: string, ranks: number[], started_at: number}} RunEntry
  * @typedef {{kind: string, layer: string}} Place
  * @typedef {"NaN" | "Inf" | "-Inf"} NonFinite
  *

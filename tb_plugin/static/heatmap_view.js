@@ -29,10 +29,9 @@ const ROW_HEIGHT = { least: 14, most: 26, total: 420 };
  */
 export function heatmapView(selection) {
   const source = chartSource("heatmap");
-  const changed = changeDetector();
+  const [changed, moved] = [changeDetector(), changeDetector()];
   /** @type {{heatmap: Heatmap, kind: string}} */
   let shown;
-  let jumps = 0;
 
   const pick = (/** @type {string} */ layer) => selection.set({ place: { kind: shown.kind, layer } });
   const tooltip = element("div", { class: "tooltip", hidden: true });
@@ -89,7 +88,7 @@ export function heatmapView(selection) {
   return {
     element: root,
     async update(context) {
-      const { kind, op, scale, search, place } = context.selected;
+      const { run, kind, op, scale, search, place, jumps } = context.selected;
       /** @type {[Heatmap, void]} */
       const [heatmap] = await Promise.all([source(context, { kind, op, scale, search }), header.update(context)]);
       const isNew = heatmap !== shown?.heatmap;
@@ -102,10 +101,9 @@ export function heatmapView(selection) {
       outline.hidden = chosen < 0;
       outline.style.setProperty("--index", String(chosen));
       if (changed(context.range, isDark()) || isNew) await draw(context, heatmap);
-      if (jumps !== context.selected.jumps && chosen >= 0) {
-        scroller.scrollTop = outline.offsetTop - (scroller.clientHeight - grid.offsetTop) / 2;
+      if (moved(run, kind, search, jumps)) {
+        scroller.scrollTop = chosen < 0 ? 0 : outline.offsetTop - (scroller.clientHeight - grid.offsetTop) / 2;
       }
-      jumps = context.selected.jumps;
     },
   };
 }

@@ -9,11 +9,9 @@ import { kindTitle, layerTitle } from "./words.js";
 
 /** @typedef {{kind: string, lines: Record<string, import("./api.js").Line>}} Panel */
 
+const COUNTS = ["nans", "infs"];
 /** Statistics in one unit share a chart. */
-const TOGETHER = [
-  ["max", "mean", "min"],
-  ["nans", "infs"],
-];
+const TOGETHER = [["max", "mean", "min"], COUNTS];
 const HINT = "Click a cell or a layer's name to chart it here. By keyboard: Tab to the names, then ↑ and ↓.";
 
 /**
@@ -65,7 +63,8 @@ export function layerView(selection) {
  * @param {Panel["lines"]} lines
  */
 function chartedOps(lines) {
-  const ops = Object.keys(lines).filter((op) => !TOGETHER[1].includes(op) || lines[op].high.some(Boolean));
+  const counts = COUNTS.filter((op) => lines[op]?.high.some(Boolean));
+  const ops = [...Object.keys(lines).filter((op) => !COUNTS.includes(op)), ...counts];
   const groups = new Set(ops.map((op) => TOGETHER.find((group) => group.includes(op)) ?? [op]));
   return [...groups].map((group) => group.filter((op) => ops.includes(op)));
 }

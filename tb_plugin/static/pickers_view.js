@@ -1,7 +1,7 @@
 /** Which run, rank and steps are shown, and how far the run has come. */
 
 import { element, picker } from "./dom.js";
-import { stepRange } from "./words.js";
+import { moment, stepRange } from "./words.js";
 
 /**
  * @param {import("./selection.js").Selection} selection
@@ -16,7 +16,7 @@ export function pickersView(selection) {
     element: element("header", { class: "toolbar" }, runPicker.element, rankPicker.element, progress, reset),
     update({ runs, run, selected }) {
       const ranks = runs.find(({ id }) => id === selected.run)?.ranks ?? [];
-      runPicker.show(runs.map(({ id }) => [id, id]), selected.run ?? "");
+      runPicker.show(runs.map(({ id, started_at }) => [id, `${id} · ${moment(started_at)}`]), selected.run ?? "");
       rankPicker.show(ranks.map((rank) => [String(rank), String(rank)]), String(run.rank));
       const state = run.closed === null ? "" : run.closed ? " · finished" : " · still running, or killed";
       progress.textContent = run.steps ? `Recorded ${stepRange(...run.steps)}${state}` : "";

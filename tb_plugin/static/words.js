@@ -46,6 +46,11 @@ export function number(value, digits = 4) {
   return size !== 0 && (size < 1e-3 || size >= 1e6) ? rounded.toExponential() : String(rounded);
 }
 
+/** @param {number} seconds Unix time. */
+export function moment(seconds) {
+  return new Date(seconds * 1000).toLocaleString("en-GB", { dateStyle: "medium", timeStyle: "short" });
+}
+
 /**
  * @param {number} first
  * @param {number} last

@@ -104,6 +104,13 @@ def test_what_is_recorded_every_50_steps_has_no_holes():
     assert heatmap["columns"] == {"start": 100, "width": 50, "count": 3}
 
 
+def test_a_sampled_kind_holds_its_record_until_the_next():
+    rows = table(["attn"] * 4, "attention_hook", step=[0, 3, 5, 6], entropy=[1, 2, 3, nan])
+    heatmap = views.heatmap(rows, "entropy")
+    assert (heatmap["value"], heatmap["step"]) == ([[1, 1, 1, 2, 2, 3, "NaN"]], [[0, 0, 0, 3, 3, 5, 6]])
+    assert views.heatmap(views.empty_table("attention_hook"), "entropy")["value"] == []
+
+
 FORWARD = [".input", "z.input_0", "z.input_1", "z.fc.input", "z.fc.output", "z.output", "a.output", ".output"]
 ORDER = [(0, ""), (0, "z"), (0, "z.fc"), (0, "a")]
 
