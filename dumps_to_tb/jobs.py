@@ -4,16 +4,15 @@ from __future__ import annotations
 
 from collections import Counter
 from contextlib import suppress
-from datetime import datetime, timedelta, timezone
+from datetime import datetime
 from itertools import pairwise
 from typing import NamedTuple
 
-from monitor.records.layout import RankDirectory
+from monitor.records.layout import STAMP_ZONE, RankDirectory
 
 MAX_START_GAP = 300
 """Seconds between the start of a rank and that of the next, within one job."""
 
-_STAMP_ZONE = timezone(timedelta(hours=8))
 _DAY = 86400
 
 
@@ -63,10 +62,10 @@ def _deal(simultaneous: list[Start]) -> list[list[Start]]:
 def _latest_time(directory: RankDirectory, limit: float) -> float:
     month, day, hour, minute, second = directory.stamp
     with suppress(ValueError, OverflowError, OSError):
-        this_year = datetime.fromtimestamp(limit, _STAMP_ZONE).year
+        this_year = datetime.fromtimestamp(limit, STAMP_ZONE).year
         for year in range(this_year + 1, this_year - 8, -1):
             with suppress(ValueError):  # 29 February
-                time = datetime(year, month, day, hour, minute, second, tzinfo=_STAMP_ZONE).timestamp()
+                time = datetime(year, month, day, hour, minute, second, tzinfo=STAMP_ZONE).timestamp()
                 if time <= limit + _DAY:  # Clocks and time zones differ between machines.
                     return time
     return limit

@@ -1,6 +1,10 @@
+import json
 from pathlib import Path
 
 import pytest
+
+from dumps_to_tb import load_run
+from monitor import TrainerMon
 
 SAMPLES = Path(__file__).resolve().parents[2] / "shared" / "msprobe" / "samples"
 
@@ -11,3 +15,38 @@ def samples():
     if not SAMPLES.is_dir():
         pytest.skip("msprobe's sample outputs are not in ../shared/msprobe/samples")
     return SAMPLES
+
+
+class Recording:
+    """A monitor on a temporary directory."""
+
+    def __init__(self, directory):
+        self.directory = directory
+        self.monitors = []
+
+    def start(self, model, optimizer=None, config=None, **options):
+        monitor = TrainerMon({"output_dir": self.directory, **(config or {})}).monitor(model, optimizer, **options)
+        self.monitors.append(monitor)
+        return monitor
+
+    def gaps(self):
+        descriptions = (json.loads(path.read_text()) for path in self.directory.glob("*/run*.json"))
+        return [gap for description in descriptions for gap in description["gaps"]]
+
+    def finish(self, gaps=0):
+        """Closes and loads the run. The monitor survives its own faults, so a test has to ask whether it had any."""
+        for monitor in self.monitors:
+            monitor.close()
+        assert len(self.gaps()) == gaps, self.gaps()
+        return load_run(self.directory)
+
+
+@pytest.fixture
+def recording(tmp_path):
+    import torch
+
+    torch.manual_seed(0)
+    recording = Recording(tmp_path / "output")
+    yield recording
+    for monitor in recording.monitors:
+        monitor.close()

@@ -48,7 +48,7 @@ class BackwardTracker:
                     if node is not None:
                         node.register_prehook(partial(self._arrive, forward))
 
-    def reach(self, forward: Forward | None = None) -> bool:
+    def reach(self, forward: Forward | None = None, *, recomputing: bool = False) -> bool:
         """Called by every gradient hook. False if there is nothing to record."""
         recorder = self._recorder
         if not self.attached or (forward is not None and forward.expired):
@@ -56,10 +56,12 @@ class BackwardTracker:
         if forward is not None and forward.micro_step is None:
             forward.confirm()
         if not self.running:
-            self._start(None if forward is None else forward.micro_step)
+            # A gradient penalty's backward, which builds a graph, is part of the forward.
+            ends_micro_step = recomputing or not torch.is_grad_enabled()
+            self._start(None if forward is None else forward.micro_step, ends_micro_step)
         return recorder.active
 
-    def _start(self, micro_step: int | None) -> None:
+    def _start(self, micro_step: int | None, ends_micro_step: bool) -> None:
         self.running = self.ever_ran = True
         recorder = self._recorder
         self.micro_step = recorder.micro_steps.start_backward() if micro_step is None else micro_step
@@ -70,8 +72,6 @@ class BackwardTracker:
             if scale is not None:
                 recorder.frame.noticed_scalars["loss_scale"] = [fetch_scalar(scale)]
             self._emit("start_backward")
-        # A gradient penalty's backward, which builds a graph, is part of the forward.
-        ends_micro_step = not torch.is_grad_enabled()
         # Queued twice over, to come after the callback in which DDP writes back the reduced gradients.
         _engine.queue_callback(lambda: _engine.queue_callback(partial(self._finish, ends_micro_step)))
 

@@ -108,13 +108,12 @@ class ForwardTracker:
                 visit.forward.seen.clear()
 
     def _start(self, site: Site) -> Forward | None:
-        differentiable = torch.is_grad_enabled()
-        if not (differentiable or inside_custom_function()):
+        if not (torch.is_grad_enabled() or inside_custom_function()):
             return None
         self._context.backward.running = False  # a backward that raised never ended
         self._recorder.begin()
         forward = Forward(self._recorder, site)
         self.saw_training = True
-        if differentiable and site.module.training:
+        if site.module.training:
             forward.confirm()
         return forward if self._recorder.active else None

@@ -106,15 +106,17 @@ class StepTracker:
         if key in self._open and (depth := _step_depth(optimizer)) > 1:
             self._open[key] = (self._open[key][0], depth)
             return
-        if self._scaler is None and (scaler := calling_scaler()):
-            self._adopt(scaler)
+        unknown_scaler = None if self._scaler else calling_scaler()
+        if unknown_scaler:
+            self._adopt(unknown_scaler)
         if self._scaler:
             self._scaler.note_optimizer_call()
         if key in self._stepped:
             self._close(late=True)
         update = self._start_update(optimizer)
         self._open[key] = (update, 1)
-        if not any(map(callable, (*args[1:], (kwargs or {}).get("closure")))):
+        has_closure = any(map(callable, (*args[1:], (kwargs or {}).get("closure"))))
+        if not (has_closure or unknown_scaler):
             self._emit("gradients_ready", update)
             self._has_new_gradients = False
 

@@ -39,6 +39,7 @@ KINDS = {
     "update": Kind((*TENSOR_OPS, "ratio", "sampled")),
     "buffer": Kind(),
     "other": Kind(),  # msprobe's name for momentum-gradient agreement
+    "cc": Kind(),  # the communication rows in msprobe's `other` files
     "adam_update": Kind(),
     "adam_ratio": Kind(),
     "linear_hook": Kind(("sr", "kernel_norm"), suffix=".linear"),

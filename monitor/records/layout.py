@@ -9,7 +9,7 @@ from datetime import datetime, timedelta, timezone
 from pathlib import Path
 
 _MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec")
-_STAMP_ZONE = timezone(timedelta(hours=8))  # msprobe's, so that its time ranges select the same directories
+STAMP_ZONE = timezone(timedelta(hours=8))  # msprobe's, so that its time ranges select the same directories
 _STAMP = rf"({'|'.join(_MONTHS)})(\d\d)_(\d\d)-(\d\d)-(\d\d)"
 _RANK_DIRECTORY = re.compile(rf"(?P<stamp>{_STAMP})-rank(?P<rank>\d{{1,9}})-\w{{8}}")
 _CSV_FILE = re.compile(r"(?P<kind>\w+)_(?P<first>\d{1,18})-(?P<last>\d{1,18})(?:\.(?P<part>\d{1,9}))?\.csv")
@@ -40,7 +40,7 @@ class RankDirectory:
 
     @classmethod
     def create(cls, root: Path, rank: int) -> RankDirectory:
-        now = datetime.now(_STAMP_ZONE)
+        now = datetime.now(STAMP_ZONE)
         stamp = f"{_MONTHS[now.month - 1]}{now:%d_%H-%M-%S}"
         path = root / f"{stamp}-rank{rank}-{uuid.uuid4().hex[:8]}"
         path.mkdir(parents=True)

@@ -78,7 +78,7 @@ class Activations(Probe):
             if first is not None:
                 calls.remove(first)
                 _, visit, has_tap = first
-                if self.context.backward.reach(visit.forward):
+                if self.context.backward.reach(visit.forward, recomputing=True):
                     self._follow(visit, name, tensor, _look_up(self._recomputed, tensor), has_tap)
 
     def end_backward(self) -> None:
