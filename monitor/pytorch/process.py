@@ -21,7 +21,7 @@ _LIBRARIES = ("trainermon", "numpy", "numba", "transformers", "torch_npu")
 _launches = itertools.count()
 
 
-def _distributed() -> bool:
+def is_distributed() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
@@ -35,7 +35,7 @@ def describe_process(device: torch.device, groups: Mapping[str, Any]) -> Process
     for library in _LIBRARIES:
         with suppress(metadata.PackageNotFoundError):
             versions[library] = metadata.version(library)
-    if _distributed():
+    if is_distributed():
         rank, world_size = dist.get_rank(), dist.get_world_size()
         parallel = {name: dist.get_rank(group) for name, group in groups.items() if group is not None}
     else:
@@ -46,7 +46,7 @@ def describe_process(device: torch.device, groups: Mapping[str, Any]) -> Process
 def shared_launch_id() -> str:
     """The first rank to get here leaves its id in the store for the others. None waits for another."""
     proposal = uuid.uuid4().hex[:12]
-    if _distributed():
+    if is_distributed():
         key = f"trainermon/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_launches)}"
         with suppress(AttributeError, RuntimeError):  # some stores cannot compare and set
             store: Any = dist.distributed_c10d._get_default_store()

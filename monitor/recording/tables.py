@@ -95,7 +95,8 @@ def _table(kind: str, rows: Sequence[Row], step: int, first_micro_step: int) -> 
     objects = {}
     if kind.startswith(HISTOGRAM_PREFIX):
         block = block[:, [TENSOR_OPS.index(op) for op in spec.values]]
-        objects["bins"] = object_column([_filled_bins(counts.result()) for counts in details])
+        bins = {counts: _filled_bins(counts.result()) for counts in dict.fromkeys(details)}
+        objects["bins"] = object_column([bins[counts] for counts in details])
     elif spec.describes_tensors:
         objects["shape"] = object_column([_shape_text(reading.shape) for reading in readings])
         objects["dtype"] = object_column([reading.dtype for reading in readings])

@@ -7,6 +7,7 @@ before the slash. Logged scalars keep their bare names.
 from __future__ import annotations
 
 import html
+import math
 import os
 import re
 import socket
@@ -153,9 +154,15 @@ def _encode_histograms(table: Table) -> bytes:
     kind = table.kind.removeprefix(HISTOGRAM_PREFIX)
     columns = (table.values.get(op, np.full(len(table), np.nan)) for op in _HISTOGRAM_OPS)
     rows = zip(_row_tags(table.kind, table.name, _row_keys(table)), table.objects["bins"], *columns, strict=True)
+    encoded: dict[int, summary_pb2.HistogramProto] = {}
     for tag, pairs, low, high, nans, infs in rows:
         if len(pairs):
-            _fill_histogram(summary.value.add(tag=_utf8(f"{kind}/{tag}")).histo, pairs, low, high)
+            proto = summary.value.add(tag=_utf8(f"{kind}/{tag}")).histo
+            if id(pairs) in encoded:  # one tensor under several names
+                proto.CopyFrom(encoded[id(pairs)])
+            else:
+                _fill_histogram(proto, pairs, low, high)
+                encoded[id(pairs)] = proto
         for op, count in (("nans", nans), ("infs", infs)):
             if count > 0:
                 summary.value.add(tag=_utf8(f"histogram_{op}/{kind}/{tag}"), simple_value=count)
@@ -168,18 +175,28 @@ _HISTOGRAM_OPS = ("min", "max", "nans", "infs")
 def _fill_histogram(proto: summary_pb2.HistogramProto, pairs: Ints, low: float, high: float) -> None:
     bins, counts = pairs.T
     lower, upper = bin_edges(bins)
-    low = np.clip(low, lower[0], upper[0]) if np.isfinite(low) else lower[0]
-    high = np.clip(high, max(low, lower[-1]), upper[-1]) if np.isfinite(high) else upper[-1]
+    low = min(max(low, lower[0]), upper[0]) if math.isfinite(low) else lower[0]
+    high = min(max(high, low, lower[-1]), upper[-1]) if math.isfinite(high) else upper[-1]
     lower[0], upper[-1] = low, high
     # TensorBoard spreads a count over its bucket's float32 width, and can lose a bucket that has none.
     narrow = upper - lower < np.abs(upper) * _SLIVER
-    lower = np.where(narrow & (bins < 0), np.maximum(lower * (1 + _SLIVER), -_FLOAT32_MAX), lower)
-    upper = np.where(narrow & (bins > 0), np.minimum(upper * (1 + _SLIVER), _FLOAT32_MAX), upper)
-    upper[bins == 0] = lower[bins > 0].min(initial=(high - low) * 1e-9 or 1e-12)
-    # Buckets touch, so an empty one fills each space between two bins.
-    spaced = np.flatnonzero(lower[1:] > upper[:-1]) + 1
-    middles = np.where(bins == 0, 0.0, (lower + upper) / 2)
+    if narrow.any():
+        lower = np.where(narrow & (bins < 0), np.maximum(lower * (1 + _SLIVER), -_FLOAT32_MAX), lower)
+        upper = np.where(narrow & (bins > 0), np.minimum(upper * (1 + _SLIVER), _FLOAT32_MAX), upper)
+    zero = bins == 0
+    if zero.any():
+        upper[zero] = lower[bins > 0].min(initial=(high - low) * 1e-9 or 1e-12)
+    middles = np.where(zero, 0.0, (lower + upper) / 2)
     proto.min, proto.max, proto.num = lower[0], upper[-1], counts.sum()
     proto.sum, proto.sum_squares = counts @ middles, counts @ middles**2
-    proto.bucket_limit.extend(np.insert(upper, spaced, lower[spaced]).tolist())
-    proto.bucket.extend(np.insert(counts, spaced, 0).tolist())
+    # Buckets touch, so an empty one fills each space between two bins.
+    limits: list[float] = []
+    filled: list[int] = []
+    for start, end, count in zip(lower.tolist(), upper.tolist(), counts.tolist(), strict=True):
+        if limits and start > limits[-1]:
+            limits.append(start)
+            filled.append(0)
+        limits.append(end)
+        filled.append(count)
+    proto.bucket_limit.extend(limits)
+    proto.bucket.extend(filled)

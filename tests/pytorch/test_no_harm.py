@@ -77,11 +77,11 @@ def random_block(rng, width):
             lambda: nn.TransformerEncoderLayer(width, 2, 16, batch_first=True),
             lambda: nn.TransformerEncoderLayer(width, 2, 16, batch_first=True).requires_grad_(False).eval(),
             lambda: Lambda(lambda self, x: self.rnn(x)[0], rnn=nn.GRU(width, width, batch_first=True)),
-            lambda: Lambda(lambda self, x: self.bn(self.conv(x.mT)).mT, conv=nn.Conv1d(width, width, 1), bn=nn.BatchNorm1d(width)),
+            lambda: Lambda(lambda self, x: self.bn(x.mT).mT, bn=nn.BatchNorm1d(width)),
             lambda: Lambda(lambda self, x: x + self.fc(x) * self.fc(x.flip(1)), fc=nn.Linear(width, width)),
             lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(width, width)),
         ]
-    )()  # fmt: skip
+    )()
     call = rng.choice(
         [
             lambda self, x: self.inner(x),

@@ -100,10 +100,11 @@ class Activations(Probe):
     def _record(self, visit: Visit, side: str, tensors: list[Tensor]) -> None:
         forward = visit.forward
         histogram = wants_histogram(self.context, visit)
+        from_leaf = side == "output" and len(tensors) == 1 and not visit.site.module._modules
         for name, tensor in zip(self._row_names(visit.site, side, len(tensors)), tensors, strict=True):
             seen = _look_up(forward.seen, tensor)
             if self.features.activations:
-                if seen.reading is None or (side == "output" and _may_write_unseen(visit.site)):
+                if seen.reading is None or (from_leaf and _may_write_unseen(visit.site)):
                     seen.reading, seen.counts = self.meter.measure(tensor), None
                 if seen.reading is None:
                     continue
@@ -113,11 +114,14 @@ class Activations(Probe):
                     forward.frame, "actv", Row(visit.origin, name, seen.reading, seen.counts if histogram else None)
                 )
             if self.features.activation_gradients:
-                self._follow(visit, name, tensor, seen)
+                private = from_leaf and id(tensor._base) not in forward.seen
+                self._follow(visit, name, tensor, seen, base_is_private=private)
 
-    def _follow(self, visit: Visit, name: str, tensor: Tensor, seen: _Seen, has_tap: bool = False) -> None:
+    def _follow(
+        self, visit: Visit, name: str, tensor: Tensor, seen: _Seen, has_tap: bool = False, base_is_private: bool = False
+    ) -> None:
         if not has_tap and tensor.requires_grad:
-            seen.tap = seen.tap or self._taps.place(tensor)
+            seen.tap = seen.tap or self._taps.place(tensor, base_is_private)
             if seen.tap:
                 seen.tap.rows.append((visit, name))
                 has_tap = True
@@ -129,5 +133,5 @@ class Activations(Probe):
 
 
 def _may_write_unseen(site: Site) -> bool:
-    """A user's leaf module may have changed its input through `.data`, which leaves the version alone."""
-    return not site.module._modules and not type(site.module).__module__.startswith("torch.")
+    """A user's module may have changed its input through `.data`, which leaves the version alone."""
+    return not type(site.module).__module__.startswith("torch.")

@@ -16,7 +16,8 @@ from monitor.pytorch.hooks import Hook
 from monitor.pytorch.inventory import Weight
 from monitor.pytorch.measure import Scale
 from monitor.pytorch.probe import Context, Probe, add_row
-from monitor.recording.readings import UNKNOWN, Origin, Row
+from monitor.pytorch.process import is_distributed
+from monitor.recording.readings import UNKNOWN, Origin, Reading, Row
 
 
 @dataclass(eq=False, slots=True)
@@ -49,7 +50,9 @@ class Gradients(Probe):
         self._tracks = {weight: _Track(weight) for weight in context.weights}
         self.tracks_by_id = {id(track): track for track in self._tracks.values()}
         self._unhooked = list(self._tracks.values())
-        self._changed: dict[_Track, None] = {}
+        self._unsplit = list(self._tracks.values()) if self.features.gradients_by_micro_step else []
+        self._changed: dict[_Track, bool] = {}
+        """Since the last reading, and whether that reading will serve as the local gradient too."""
         self._arrival_order: dict[_Track, None] = {}
         self._on_arrival = self.hook(self._arrive)
         self._on_accumulated = self.hook(self._accumulated)
@@ -61,12 +64,8 @@ class Gradients(Probe):
         """Only a parameter that needs a gradient can be hooked, so the frozen ones are looked at again later."""
         for track in self._unhooked:
             if track.weight.trainable:
-                parameter = track.weight.parameter
-                track.handles.append(
-                    parameter.register_post_accumulate_grad_hook(self._weakly("_on_accumulated", track))
-                )
-                if self.features.gradients_by_micro_step:
-                    track.handles.append(parameter.register_hook(self._weakly("_on_arrival", track)))
+                hook = self._weakly("_on_accumulated", track)
+                track.handles.append(track.weight.parameter.register_post_accumulate_grad_hook(hook))
         self._unhooked = [track for track in self._unhooked if not track.handles]
 
     def detach(self) -> None:
@@ -75,8 +74,12 @@ class Gradients(Probe):
                 track.handles.pop().remove()
 
     def start_backward(self) -> None:
-        if self._unhooked:
-            self.attach()
+        self.attach()
+        # A gradient needs catching before it is accumulated only once there is something to add it to.
+        for track in self._unsplit:
+            if track.handles and track.weight.parameter.grad is not None and track.weight.trainable:
+                track.handles.append(track.weight.parameter.register_hook(self._weakly("_on_arrival", track)))
+        self._unsplit = [track for track in self._unsplit if len(track.handles) < 2]
 
     def end_backward(self) -> None:
         self._read_changed(self.context.backward.scale)
@@ -85,7 +88,7 @@ class Gradients(Probe):
 
     def before_update(self, update: Update) -> None:
         self._read_changed(self.context.backward.scale)  # an optimizer may step inside the backward
-        self.start_backward()
+        self.attach()
         if update.optimizer is not None:
             for weight in update.weights:
                 if self.context.gradient_of(weight) is None:  # zeroed since
@@ -127,55 +130,61 @@ class Gradients(Probe):
 
     def _accumulated(self, track: _Track, parameter: Tensor) -> None:
         arriving, track.arriving = track.arriving, None
-        context = self.context
-        if self.part in self.recorder.switched_off or not context.backward.reach() or parameter.grad is None:
+        context, accumulated = self.context, parameter.grad
+        if self.part in self.recorder.switched_off or not context.backward.reach() or accumulated is None:
             return
-        self._changed[track] = self._arrival_order[track] = None
+        self._changed[track], self._arrival_order[track] = False, None
         if context.main_gradient_of(track.weight) is not None:  # `.grad` is then only a placeholder
             return
-        if self.features.gradients_by_micro_step:
-            self._record_share(track, parameter.grad, arriving)
+        local = self._share(track, accumulated, arriving) if self.features.gradients_by_micro_step else accumulated
+        if local is accumulated and not is_distributed():
+            self._changed[track] = True  # nothing will reduce it
+        elif local is None:
+            self._keep_local(track, Reading(UNKNOWN, 0, accumulated.shape, str(accumulated.dtype)))
         else:
-            weight = track.weight
-            track.local = context.read(Origin(weight.vpp_stage), weight.name, parameter.grad, context.backward.scale)
+            self._keep_local(track, self.meter.measure(local, context.backward.scale))
 
-    def _record_share(self, track: _Track, accumulated: Tensor, arriving: Tensor | None) -> None:
-        backward, share = self.context.backward, track.share
-        gradient: Tensor | None
-        if share is None or share.micro_step != backward.micro_step:
+    def _share(self, track: _Track, accumulated: Tensor, arriving: Tensor | None) -> Tensor | None:
+        """This micro-step's gradient so far; None if a second piece comes when the first was not kept."""
+        micro_step, share = self.context.backward.micro_step, track.share
+        if share is None or share.micro_step != micro_step:
             # In a step's first micro-step `.grad` was zeroed, even if not to None.
-            share = track.share = _Share(backward.micro_step, is_whole_gradient=arriving is None or share is None)
-            gradient = accumulated if arriving is None else arriving
-            if track.comes_in_pieces and not share.is_whole_gradient:
-                share.total = gradient.detach().clone()
-        else:
-            track.comes_in_pieces = True
-            if share.is_whole_gradient or arriving is None:
-                gradient = accumulated
-            else:
-                gradient = share.total = None if share.total is None else share.total + arriving.detach()
-        origin = Origin(track.weight.vpp_stage, backward.micro_step)
-        row = None if gradient is None else self.context.read(origin, track.weight.name, gradient, backward.scale)
-        if share.place is None:
+            share = track.share = _Share(micro_step, is_whole_gradient=arriving is None or share is None)
+            if arriving is not None and track.comes_in_pieces and not share.is_whole_gradient:
+                share.total = arriving.detach().clone()
+            return accumulated if arriving is None else arriving
+        track.comes_in_pieces = True
+        if share.is_whole_gradient or arriving is None:
+            return accumulated
+        share.total = None if share.total is None else share.total + arriving.detach()
+        return share.total
+
+    def _keep_local(self, track: _Track, reading: Reading | None) -> None:
+        weight, share = track.weight, track.share
+        if reading is None:
+            return
+        if share is None:
+            track.local = Row(Origin(weight.vpp_stage), weight.name, reading)
+        elif share.place is None:
             rows = self.recorder.frame.rows["grad_unreduced"]
-            if row:
-                share.place = (rows, len(rows))
-                rows.append(row)
+            share.place = (rows, len(rows))
+            rows.append(Row(Origin(weight.vpp_stage, share.micro_step), weight.name, reading))
         else:
             rows, index = share.place
-            rows[index] = row or Row(origin, track.weight.name, rows[index].reading._replace(source=UNKNOWN, row=0))
+            rows[index] = rows[index]._replace(reading=reading)
 
     def _read_changed(self, scale: Scale) -> None:
         changed, self._changed = self._changed, {}
-        for track in changed:
+        for track, is_local in changed.items():
             self._read_reduced(track, scale)
+            if is_local and track.reduced:
+                self._keep_local(track, track.reduced.reading)
 
     def _read_reduced(self, track: _Track, scale: Scale) -> None:
         context, weight = self.context, track.weight
         if (gradient := context.gradient_of(weight)) is not None:
-            track.reduced = context.read(
-                Origin(weight.vpp_stage), weight.name, gradient, scale, context.wants_histograms()
-            )
+            histogram = context.wants_histograms()
+            track.reduced = context.read(Origin(weight.vpp_stage), weight.name, gradient, scale, histogram)
 
 
 def _call_weakly(probe: Callable[[], Gradients | None], handler: str, track_id: int, tensor: Tensor | None) -> None:

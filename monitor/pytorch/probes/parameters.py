@@ -7,7 +7,6 @@ from torch import Tensor
 
 from monitor.pytorch.events import Update
 from monitor.pytorch.inventory import Weight
-from monitor.pytorch.measure import widened
 from monitor.pytorch.probe import Context, Probe, add_row
 from monitor.recording.readings import Origin, Reading, Row, UpdateDetail
 from monitor.stats.sampling import UPDATE_EXACT_UP_TO, UPDATE_SAMPLE, spread
@@ -24,15 +23,19 @@ class Parameters(Probe):
     def wanted(self) -> bool:
         return self.features.parameters or self.features.updates
 
+    @torch.no_grad()
     def before_update(self, update: Update) -> None:
         histogram = self.features.parameters and self.context.wants_histograms()
         for weight in update.weights:
-            row = self.context.read(Origin(weight.vpp_stage), weight.name, weight.parameter, histogram=histogram)
+            parameter = weight.parameter
+            row = self.context.read(Origin(weight.vpp_stage), weight.name, parameter, histogram=histogram)
             if self.features.parameters:
                 add_row(self.recorder.frame, "param_origin", row)
-            if self.features.updates and row and weight.parameter.layout is torch.strided:
-                self._before[weight] = (row.reading, self._sample(weight.parameter))
+            if self.features.updates and row and parameter.layout is torch.strided:
+                sample = self._sample(parameter)
+                self._before[weight] = (row.reading, sample.clone() if sample is parameter else sample)
 
+    @torch.no_grad()
     def after_update(self, update: Update) -> None:
         frame = self.recorder.frame
         for weight in update.weights:
@@ -42,20 +45,20 @@ class Parameters(Probe):
             before, old = self._before.pop(weight, (None, None))
             if before is None or old is None or before.shape != parameter.shape:
                 continue
-            new = self._sample(parameter) if parameter.numel() > UPDATE_EXACT_UP_TO else parameter
-            if change := self.meter.measure(widened(new) - widened(old)):
+            if change := self.meter.measure(torch.sub(self._sample(parameter), old, out=old)):
                 reading = Reading(change.source, change.row, before.shape, before.dtype)
                 detail = UpdateDetail(before, parameter.numel() / old.numel() if old.numel() else 1.0)
                 frame.rows["update"].append(Row(origin, weight.name, reading, detail))
 
-    def _sample(self, parameter: Tensor) -> Tensor:
-        values, size = parameter.detach(), parameter.numel()
-        if size <= UPDATE_EXACT_UP_TO:
-            return values.clone()
-        key = (size, values.device)
-        if key not in self._samples:
-            self._samples[key] = torch.from_numpy(spread(size, UPDATE_SAMPLE)).to(values.device, non_blocking=True)
-        return values.reshape(-1).index_select(0, self._samples[key])
+    def _sample(self, values: Tensor) -> Tensor:
+        """In at least float32, so that a difference is not rounded."""
+        size = values.numel()
+        if size > UPDATE_EXACT_UP_TO:
+            key = (size, values.device)
+            if key not in self._samples:
+                self._samples[key] = torch.from_numpy(spread(size, UPDATE_SAMPLE)).to(values.device, non_blocking=True)
+            values = values.reshape(-1).index_select(0, self._samples[key])
+        return values if values.itemsize >= 4 else values.float()
 
 
 class Buffers(Probe):

@@ -17,7 +17,7 @@ from torch.utils.hooks import RemovableHandle
 
 from monitor.pytorch.events import Visit
 from monitor.pytorch.probe import Context, Probe, add_row
-from monitor.recording.readings import Row
+from monitor.recording.readings import Reading, Row
 
 
 @dataclass(slots=True)
@@ -25,6 +25,8 @@ class Tap:
     rows: list[tuple[Visit, str]] = field(default_factory=list)
     """Every name under which the tensor was seen, in forward order."""
     backwards: int = 0
+    shape: torch.Size | None = None
+    """Set where the tap sits on the base of a view."""
 
 
 def wants_histogram(context: Context, visit: Visit) -> bool:
@@ -65,7 +67,8 @@ class Taps:
         self._on_leaf = probe.hook(self._leaf_fired)
         self._leaves: list[tuple[Tap, RemovableHandle]] = []
 
-    def place(self, tensor: Tensor) -> Tap | None:
+    def place(self, tensor: Tensor, base_is_private: bool) -> Tap | None:
+        """`base_is_private`: if the tensor is a view, nothing else can reach what it views."""
         tap, node, base = Tap(), tensor.grad_fn, tensor._base
         if node is None:
             if base is not None and base.requires_grad:  # a view taken with gradients off never gets one
@@ -74,10 +77,16 @@ class Taps:
             hook.__torch_unserializable__ = True
             self._leaves.append((tap, tensor.register_hook(hook)))
             return tap
-        view = None
-        if base is not None and base.grad_fn is not None and _is_plain_view(tensor, base):
-            view = _View(tensor, base)
-            base.grad_fn.register_prehook(partial(self._on_base, tap, view, base.output_nr))
+        view, base_node = None, None if base is None else base.grad_fn
+        if base is not None and base_node is not None:
+            if base_is_private and _is_reshaped_at_once(tensor, node, base, base_node):
+                # As a Linear returns it. Both have one gradient, whatever is later done in place.
+                tap.shape = tensor.shape
+                base_node.register_prehook(partial(self._on_node, tap, None, base.output_nr))
+                return tap
+            if _is_plain_view(tensor, base):
+                view = _View(tensor, base)
+                base_node.register_prehook(partial(self._on_base, tap, view, base.output_nr))
         node.register_prehook(partial(self._on_node, tap, view, tensor.output_nr))
         return tap
 
@@ -113,6 +122,8 @@ class Taps:
         reading = context.meter.measure(gradient, scale)
         if reading is None:
             return
+        if tap.shape is not None:
+            reading = Reading(reading.source, reading.row, tap.shape, reading.dtype)
         counts = None
         for visit, name in reversed(tap.rows):
             origin, histogram = visit.origin, not earlier and wants_histogram(context, visit)
@@ -122,6 +133,11 @@ class Taps:
             if histogram and counts is None:
                 counts = context.meter.count_bins(gradient, scale)
             add_row(context.recorder.frame, "actv_grad", Row(origin, name, reading, counts if histogram else None))
+
+
+def _is_reshaped_at_once(view: Tensor, node: Any, base: Tensor, base_node: Any) -> bool:
+    whole = view.dtype is base.dtype and not view.is_nested and view.numel() == base.numel() and view.is_contiguous()
+    return whole and node._sequence_nr() == base_node._sequence_nr() + 1
 
 
 def _is_plain_view(view: Tensor, base: Tensor) -> bool:
