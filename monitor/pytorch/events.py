@@ -24,7 +24,9 @@ class Forward:
     a backward can show that it was not evaluation, and if none comes it goes with its autograd graph.
     """
 
-    def __init__(self, recorder: Recorder, site: Site) -> None:
+    def __init__(self, recorder: Recorder, site: Site, detailed: bool) -> None:
+        self.detailed = detailed
+        """Whether the probes that do not watch every step watch this one."""
         self.frame = Frame()
         self.micro_step: int | None = None
         """None while it is a candidate."""

@@ -18,6 +18,9 @@ from monitor.pytorch.probe import Context, Probe
 
 PART = "module calls"
 
+_Listeners = tuple[list[Probe], list[Probe]]
+"""The probes that watch a module: in an ordinary forward, and in a detailed one."""
+
 
 class _Calls(threading.local):
     def __init__(self) -> None:
@@ -28,6 +31,7 @@ class _Calls(threading.local):
 class ForwardTracker:
     def __init__(self, context: Context) -> None:
         self.saw_training = False
+        self._first_step: int | None = None
         self._context = context
         self._recorder = context.recorder
         self._calls = _Calls()
@@ -38,10 +42,11 @@ class ForwardTracker:
         afters = {}
         for site in self._context.inventory.sites:
             probes = [probe for probe in self._context.probes if probe.watches(site)]
+            listeners = ([probe for probe in probes if probe.watches_every_step], probes)
             needed = probes or not site.name or isinstance(site.module, nn.TransformerEncoderLayer)
             if needed and not isinstance(site.module, torch.jit.ScriptModule):
                 before, afters[site] = (
-                    eager_only(shield(partial(handler, site, probes), self._fail))
+                    eager_only(shield(partial(handler, site, listeners), self._fail))
                     for handler in (self._enter, self._leave)
                 )
                 self._hooks[site.module] = ModuleHooks(site.module, before, afters[site])
@@ -68,13 +73,13 @@ class ForwardTracker:
         self._recorder.fail(PART, error)
         self._context.emit("end_forward")
 
-    def _enter(self, site: Site, probes: list[Probe], module: nn.Module, args: Any, kwargs: Any) -> None:
+    def _enter(self, site: Site, listeners: _Listeners, module: nn.Module, args: Any, kwargs: Any) -> None:
         if module is not site.module:  # a shallow copy shares the hooks
             return
         stack = self._calls.stack
         if in_backward():
             if self._recorder.active:
-                self._context.emit("recompute", site, "input", (args, kwargs), among=probes)
+                self._context.emit("recompute", site, "input", (args, kwargs), among=listeners[False])
         else:
             if stack and stack[0][0] is site and not site.name:
                 self.unwind()
@@ -85,23 +90,25 @@ class ForwardTracker:
                 visit = Visit(site, forward.new_origin(site, site.vpp_stage), forward, not stack)
             stack.append((site, visit))
             if visit is not None:
-                self._context.emit("enter", visit, args, kwargs, among=probes)
+                self._context.emit("enter", visit, args, kwargs, among=listeners[visit.forward.detailed])
         if site in self._lifted and may_take_fast_path(module, (args, kwargs)):
             self._lifted[site].lift()
 
-    def _leave(self, site: Site, probes: list[Probe], module: nn.Module, _args: Any, _kwargs: Any, output: Any) -> None:
+    def _leave(
+        self, site: Site, listeners: _Listeners, module: nn.Module, _args: Any, _kwargs: Any, output: Any
+    ) -> None:
         if module is not site.module:
             return
         stack = self._calls.stack
         if in_backward():
             if self._recorder.active:
-                self._context.emit("recompute", site, "output", output, among=probes)
+                self._context.emit("recompute", site, "output", output, among=listeners[False])
             return
         if not stack or stack[-1][0] is not site:  # an earlier hook raised before ours could run
             return
         visit = stack.pop()[1]
         if visit is not None:
-            self._context.emit("leave", visit, output, among=probes)
+            self._context.emit("leave", visit, output, among=listeners[visit.forward.detailed])
             if visit.outermost:
                 self._context.emit("end_forward")
                 self._context.backward.watch_outputs(visit.forward, output)
@@ -112,7 +119,10 @@ class ForwardTracker:
             return None
         self._context.backward.running = False  # a backward that raised never ended
         self._recorder.begin()
-        forward = Forward(self._recorder, site)
+        if self._recorder.active and self._first_step is None:
+            self._first_step = self._recorder.step
+        detailed = self._recorder.features_due or self._recorder.step == self._first_step
+        forward = Forward(self._recorder, site, detailed)
         self.saw_training = True
         if site.module.training:
             forward.confirm()

@@ -10,7 +10,13 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch._C import DisableTorchFunction, _len_torch_dispatch_stack
+from torch._C import (
+    DisableTorchFunction,
+    _are_functorch_transforms_active,
+    _get_tracing_state,
+    _len_torch_dispatch_stack,
+)
+from torch.compiler import is_compiling
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.hooks import RemovableHandle
 
@@ -54,11 +60,7 @@ def eager_only(hook: Hook) -> Hook:
     """For hooks that leave a compiled, traced or vmapped graph alone."""
 
     def eager(*args: Any) -> None:
-        if not (
-            torch.compiler.is_compiling()
-            or torch._C._get_tracing_state()
-            or torch._C._are_functorch_transforms_active()
-        ):
+        if not (is_compiling() or _get_tracing_state() or _are_functorch_transforms_active()):
             hook(*args)
 
     return eager

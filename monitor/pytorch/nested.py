@@ -12,6 +12,7 @@ MAX_DEPTH = 8
 MAX_ITEMS = 1024
 """Of one container; a longer list is data, such as token ids, rather than structure."""
 
+_SEQUENCES = (tuple, list)
 _LEAVES = frozenset({type(None), bool, int, float, str})
 
 
@@ -26,9 +27,9 @@ def tensors_in(value: Any) -> list[Tensor]:
 
 def _collect(container: Any, found: list[Tensor], outer: tuple[int, ...]) -> None:
     items: Any
-    if isinstance(container, tuple | list):
+    if isinstance(container, _SEQUENCES):
         items = container
-    elif isinstance(container, dict | Mapping):
+    elif isinstance(container, Mapping):
         items = container.values()
     elif dataclasses.is_dataclass(container) and not isinstance(container, type):
         items = [getattr(container, field.name, None) for field in dataclasses.fields(container)]

@@ -24,6 +24,8 @@ from monitor.records.kinds import HISTOGRAM_PREFIX
 class Probe:
     part: ClassVar[str]
     """What the user is told is switched off, should the probe fail."""
+    watches_every_step: ClassVar[bool] = True
+    """If false, it is told of module calls only on feature steps and in the first recorded step."""
 
     def __init__(self, context: Context) -> None:
         self.context = context

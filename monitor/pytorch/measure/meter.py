@@ -29,7 +29,23 @@ _dtype_text = cache(str)
 
 @cache
 def _summary_worker(dtype: torch.dtype) -> int:
-    return cpu.summary_worker(_ELEMENT_TYPES[dtype]).address if dtype in _ELEMENT_TYPES else 0
+    return cpu.summary_worker(_ELEMENT_TYPES[dtype]).address
+
+
+def _plain_address(tensor: Tensor) -> int:
+    """Where the elements of the commonest kind of tensor lie, in order and ready for the fused kernels; else 0."""
+    plain = (
+        type(tensor) in _PLAIN
+        and tensor.is_cpu
+        and tensor.layout is torch.strided
+        and tensor.dtype in _ELEMENT_TYPES
+        and not tensor.is_nested
+        and tensor.is_contiguous()
+        and not tensor.is_neg()
+        and tensor.numel()
+        and (not tensor.storage_offset() or tensor.untyped_storage().nbytes())  # its memory may have been freed
+    )
+    return tensor.data_ptr() if plain else 0
 
 
 def _for_cpu_kernels(values: Tensor) -> Tensor | None:
@@ -64,20 +80,9 @@ class Meter:
 
     def measure(self, tensor: Tensor, scale: Scale = 1.0) -> Reading | None:
         """The `TENSOR_OPS` of `tensor / scale`; None for a tensor whose elements cannot be read."""
-        dtype = tensor.dtype
-        if (
-            type(tensor) in _PLAIN
-            and tensor.is_cpu
-            and tensor.layout is torch.strided
-            and not tensor.is_nested
-            and (worker := _summary_worker(dtype))
-            and tensor.is_contiguous()
-            and not tensor.is_neg()
-            and (size := tensor.numel())
-            and (not tensor.storage_offset() or tensor.untyped_storage().nbytes())
-            and (address := tensor.data_ptr())
-        ):
-            page, row = self._summarise(worker, address, size, scale)
+        if address := _plain_address(tensor):
+            dtype = tensor.dtype
+            page, row = self._summarise(_summary_worker(dtype), address, tensor.numel(), scale)
             return Reading(page, row, tensor.shape, _dtype_text(dtype))
         return self._measure_any(tensor, scale)
 
@@ -97,15 +102,16 @@ class Meter:
         return Derived(partial(_with_more_zeros, implicit), counts) if implicit else counts
 
     def sign_agreement(self, left: Tensor, right: Tensor) -> Reading | None:
-        if not (readable(left) and readable(right) and left.shape == right.shape and left.numel()):
+        if left.shape != right.shape:
+            return None
+        addresses = _plain_address(left), _plain_address(right)
+        if all(addresses) and left.dtype is right.dtype:
+            element_type, threads = _ELEMENT_TYPES[left.dtype], torch.get_num_threads()
+            return self.constant(cpu.sign_agreement(element_type, _OPENMP, threads, *addresses, left.numel()))
+        if not (readable(left) and readable(right) and left.numel()):
             return None
         left, right = _real_and_strided(left), _real_and_strided(right)
-        same_layout = left.dtype == right.dtype and left.stride() == right.stride()
-        if not (same_layout and right.is_cpu and _for_cpu_kernels(left) is left):
-            return self.measure(portable.sign_agreement(left, right.to(left.device)).float())
-        element_type, threads = _ELEMENT_TYPES[left.dtype], torch.get_num_threads()
-        share = cpu.sign_agreement(element_type, _OPENMP, threads, left.data_ptr(), right.data_ptr(), left.numel())
-        return self.constant(share)
+        return self.measure(portable.sign_agreement(left, right.to(left.device)).float())
 
     def constant(self, value: float) -> Reading:
         """The reading of a 0-d tensor that holds a finite value."""

@@ -32,7 +32,7 @@ class _Seen:
 
 
 def _look_up(seen: dict[int, _Seen], tensor: Tensor) -> _Seen:
-    if tensor.is_inference() or isinstance(tensor, torch.nn.Parameter):
+    if tensor.is_inference() or type(tensor) is torch.nn.Parameter:
         return _Seen()
     entry = seen.get(id(tensor))
     if entry is None or entry.tensor() is not tensor or entry.version != tensor._version:

@@ -88,6 +88,7 @@ class _Thread(threading.local):
 
 class Attention(Probe):
     part = "attention"
+    watches_every_step = False
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)

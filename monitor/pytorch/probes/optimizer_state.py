@@ -12,24 +12,24 @@ from torch import Tensor
 from monitor.pytorch.events import Update
 from monitor.pytorch.inventory import Weight
 from monitor.pytorch.measure import readable, widened
-from monitor.pytorch.nested import numbered, tensors_in
+from monitor.pytorch.nested import tensors_in
 from monitor.pytorch.probe import Context, Probe, add_row
 from monitor.recording.readings import Origin, Reading, Row
 from monitor.records.kinds import optimizer_state_kind
 
-_MOMENTUM_KEYS = ("exp_avg", "momentum_buffer")
 _kind = cache(optimizer_state_kind)
 
 
 def _state(update: Update, weight: Weight) -> Mapping[Any, Any]:
     # `get`, because indexing would add an entry to the optimizer's defaultdict.
     state = update.optimizer.state.get(weight.parameter) if update.optimizer else None
-    return state if isinstance(state, dict | Mapping) else {}
+    return state if type(state) is dict or isinstance(state, Mapping) else {}
 
 
 def _momentum(update: Update, weight: Weight) -> Tensor | None:
     state = _state(update, weight)
-    return next((state[key] for key in _MOMENTUM_KEYS if isinstance(state.get(key), Tensor)), None)
+    momentum = state.get("exp_avg", state.get("momentum_buffer"))
+    return momentum if isinstance(momentum, Tensor) else None
 
 
 class OptimizerState(Probe):
@@ -43,10 +43,13 @@ class OptimizerState(Probe):
         for weight in update.weights:
             origin = Origin(weight.vpp_stage)
             for key, value in _state(update, weight).items():
-                if key != "step":
-                    tensors = tensors_in(value)
-                    for name, tensor in zip(numbered(weight.name, len(tensors)), tensors, strict=True):
-                        add_row(frame, _kind(key), self.context.read(origin, name, tensor))
+                if key == "step":
+                    continue
+                if isinstance(value, Tensor):
+                    add_row(frame, _kind(key), self.context.read(origin, weight.name, value))
+                else:
+                    for index, tensor in enumerate(tensors_in(value)):
+                        add_row(frame, _kind(key), self.context.read(origin, f"{weight.name}_{index}", tensor))
 
 
 class MomentumAgreement(Probe):

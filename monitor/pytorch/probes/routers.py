@@ -17,6 +17,7 @@ from monitor.recording.readings import Origin, Reading, Row
 
 class Routers(Probe):
     part = "routers"
+    watches_every_step = False
 
     def wanted(self) -> bool:
         selection = self.context.selection

@@ -23,6 +23,8 @@ _PLUMBING = (str(Path(__file__).parents[2]), torch.nn.modules.module.__file__)
 class _FirstCalls(Probe):
     """Collects something for each module's first call, and hands it over whenever there is more."""
 
+    watches_every_step = False
+
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self.found: dict[Site, Any] = {}
