@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
+from monitor.recording.readings import Origin
 from monitor.records.description import ModuleInfo
 
 _WRAPPED_CHILDREN = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
@@ -30,12 +31,14 @@ class Site:
 @dataclass(frozen=True, eq=False, slots=True)
 class Weight:
     parameter: nn.Parameter
-    vpp_stage: int
+    origin: Origin
+    """Of the rows that stand for a whole step."""
     name: str
 
     @property
     def trainable(self) -> bool:
-        return self.parameter.requires_grad and not nn.parameter.is_lazy(self.parameter)
+        parameter = self.parameter
+        return parameter.requires_grad and (type(parameter) is nn.Parameter or not nn.parameter.is_lazy(parameter))
 
 
 def _unwrap(module: nn.Module) -> nn.Module:
@@ -87,7 +90,7 @@ class Inventory:
         shapes = {}
         for name, parameter in site.module._parameters.items():
             if parameter is not None and self._first_sight(parameter):
-                self.weights.append(Weight(parameter, site.vpp_stage, site.path(name)))
+                self.weights.append(Weight(parameter, Origin(site.vpp_stage), site.path(name)))
                 shapes[name] = [] if nn.parameter.is_lazy(parameter) else list(parameter.shape)
         self.sites.append(site)
         self.modules.append(ModuleInfo(site.vpp_stage, site.name, type(site.module).__name__, shapes))

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
+from itertools import repeat
+from operator import attrgetter
 from typing import Any, ClassVar
 
 from torch import Tensor
@@ -16,9 +18,11 @@ from monitor.pytorch.hooks import Hook, shield
 from monitor.pytorch.inventory import Inventory, Site, Weight
 from monitor.pytorch.measure import Meter, Scale
 from monitor.recording.frame import Frame
-from monitor.recording.readings import Origin, Row
+from monitor.recording.readings import Origin, Row, many
 from monitor.recording.recorder import Recorder
 from monitor.records.kinds import HISTOGRAM_PREFIX
+
+_ORIGIN, _NAME = attrgetter("origin"), attrgetter("name")
 
 
 class Probe:
@@ -80,7 +84,7 @@ class Context:
         self.recorder = recorder
         self.inventory = inventory
         self.selection = selection
-        self.weights = [w for w in inventory.weights if (w.vpp_stage, w.name) in selection.parameters]
+        self.weights = [w for w in inventory.weights if (w.origin.vpp_stage, w.name) in selection.parameters]
         self.meter = Meter(recorder.settings.eps, self._unreadable)
         self.backward = BackwardTracker(recorder, self.emit)
         self.probes: list[Probe] = []
@@ -127,11 +131,28 @@ class Context:
             return None
         return Row(origin, name, reading, self.meter.count_bins(tensor, scale) if histogram else None)
 
+    def read_each(
+        self, weights: Sequence[Weight], tensors: Sequence[Tensor], scale: Scale = 1.0, histogram: bool = False
+    ) -> dict[Weight, Row]:
+        """As `read`, for a tensor of each weight."""
+        readings = self.meter.measure_each(tensors, scale)
+        counts: Iterable[Any] = repeat(None)
+        if histogram:
+            counts = [seen and self.meter.count_bins(t, scale) for t, seen in zip(tensors, readings, strict=True)]
+        rows = many(Row, map(_ORIGIN, weights), map(_NAME, weights), readings, counts)
+        return {weight: row for weight, row in zip(weights, rows, strict=True) if row.reading}
+
     def _unreadable(self, tensor: Tensor) -> None:
         self.recorder.notice(
             f"{type(tensor).__name__} of {tensor.dtype} on {tensor.device.type}",
             "Such a tensor is sharded, packed or holds no data, so its elements cannot be read.",
         )
+
+
+def add_rows(frame: Frame, kind: str, rows: Collection[Row]) -> None:
+    frame.rows[kind] += rows
+    if with_histogram := [row for row in rows if row.detail is not None]:
+        frame.rows[HISTOGRAM_PREFIX + kind] += with_histogram
 
 
 def add_row(frame: Frame, kind: str, row: Row | None) -> None:

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from itertools import repeat
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
 from monitor.records.kinds import TENSOR_OPS
 
 PAGE_ROWS = 1024
+
+Tuple = TypeVar("Tuple", bound=tuple[Any, ...])
 
 
 class Pending(Protocol):
@@ -92,3 +95,8 @@ class Row(NamedTuple):
 class UpdateDetail(NamedTuple):
     weight: Reading
     elements_per_sample: float
+
+
+def many(kind: type[Tuple], *columns: Iterable[Any]) -> list[Tuple]:
+    """Named tuples from a column for each field, without a Python call for each."""
+    return list(map(tuple.__new__, repeat(kind), zip(*columns, strict=False)))

@@ -7,7 +7,7 @@ import numpy as np
 from monitor.records.table import Ints
 
 UPDATE_EXACT_UP_TO = 2**16
-UPDATE_SAMPLE = 2**14
+_UPDATE_SAMPLE = 2**14
 ATTENTION_EXACT_UP_TO = 2**22
 
 
@@ -15,6 +15,15 @@ def spread(size: int, count: int) -> Ints:
     """`count` rising indices below `size`, one from each equal stretch; jittered so that no stride aliases."""
     edges = np.arange(count + 1, dtype=np.int64) * size // count
     return edges[:-1] + (np.random.default_rng(0).random(count) * np.diff(edges)).astype(np.int64)
+
+
+def update_sample(rows: int, size: int) -> tuple[int, Ints]:
+    """A run length, and which runs of that length to read from a flattened tensor.
+
+    Runs spare cache misses, but a tall matrix, of which a step may touch few rows, needs all the places it can get.
+    """
+    run = 8 if rows <= 1024 and size % 8 == 0 else 1
+    return run, spread(size // run, _UPDATE_SAMPLE // run)
 
 
 def attention_sample(batch: int, heads: int, queries: int, keys: int) -> tuple[Ints, Ints] | None:

@@ -57,6 +57,15 @@ def test_a_large_update_is_estimated_and_marked(recording):
     assert list(updates.sampled) == [1, 0]
 
 
+def test_the_estimate_holds_for_an_embedding_of_which_few_rows_move(recording):
+    model = nn.Embedding(10_000, 64)
+    optimizer = sgd(model)
+    recording.start(model, optimizer)
+    model(torch.randint(10_000, (500,))).square().sum().backward()
+    optimizer.step()
+    assert recording.finish().stats("update").norm[0] == pytest.approx(0.05 * model.weight.grad.norm().item(), rel=0.1)
+
+
 def test_an_update_that_rounds_away_is_zero_and_a_zero_weight_has_no_ratio(recording):
     model = nn.Linear(8, 4).bfloat16()
     nn.init.ones_(model.weight)

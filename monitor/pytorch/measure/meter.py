@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial
+from itertools import count, repeat
 from typing import Any
 
 import numpy as np
@@ -14,8 +15,9 @@ from torch import Tensor
 from monitor.pytorch.measure import portable
 from monitor.pytorch.measure.layouts import is_dense, readable, stored_elements
 from monitor.pytorch.measure.transfer import DevicePage, fetch
-from monitor.recording.readings import EMPTY_TENSOR, PAGE_ROWS, Derived, HostPage, Pending, Reading, Ready
+from monitor.recording.readings import EMPTY_TENSOR, PAGE_ROWS, Derived, HostPage, Pending, Reading, Ready, many
 from monitor.records.histogram import LAST_BIN
+from monitor.records.kinds import TENSOR_OPS
 from monitor.stats import cpu
 
 Scale = float | Tensor
@@ -85,6 +87,17 @@ class Meter:
             page, row = self._summarise(_summary_worker(dtype), address, tensor.numel(), scale)
             return Reading(page, row, tensor.shape, _dtype_text(dtype))
         return self._measure_any(tensor, scale)
+
+    def measure_each(self, tensors: Sequence[Tensor], scale: Scale = 1.0) -> Sequence[Reading | None]:
+        """As `measure`, in one call of the kernel where all the tensors are of the commonest kind."""
+        addresses = list(map(_plain_address, tensors))
+        if not tensors or not all(addresses):
+            return [self.measure(tensor, scale) for tensor in tensors]
+        dtypes, shapes = [tensor.dtype for tensor in tensors], [tensor.shape for tensor in tensors]
+        work = np.array([list(map(_summary_worker, dtypes)), addresses, list(map(Tensor.numel, tensors))])
+        page = Ready(np.empty((len(tensors), len(TENSOR_OPS))))
+        cpu.summarise_each(work, _OPENMP, torch.get_num_threads(), self._eps, float(scale), page.values)
+        return many(Reading, repeat(page), count(), shapes, map(_dtype_text, dtypes))
 
     def count_bins(self, tensor: Tensor, scale: Scale = 1.0) -> Pending:
         """For a tensor that `measure` could read."""

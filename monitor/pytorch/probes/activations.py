@@ -99,7 +99,7 @@ class Activations(Probe):
 
     def _record(self, visit: Visit, side: str, tensors: list[Tensor]) -> None:
         forward = visit.forward
-        histogram = wants_histogram(self.context, visit)
+        histogram = forward.detailed and wants_histogram(self.context, visit)
         from_leaf = side == "output" and len(tensors) == 1 and not visit.site.module._modules
         for name, tensor in zip(self._row_names(visit.site, side, len(tensors)), tensors, strict=True):
             seen = _look_up(forward.seen, tensor)

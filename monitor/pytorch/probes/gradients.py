@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -15,7 +15,7 @@ from monitor.pytorch.events import Update
 from monitor.pytorch.hooks import Hook
 from monitor.pytorch.inventory import Weight
 from monitor.pytorch.measure import Scale
-from monitor.pytorch.probe import Context, Probe, add_row
+from monitor.pytorch.probe import Context, Probe, add_rows
 from monitor.pytorch.process import is_distributed
 from monitor.recording.readings import UNKNOWN, Origin, Reading, Row
 
@@ -96,19 +96,18 @@ class Gradients(Probe):
 
     def gradients_ready(self, update: Update) -> None:
         """Reads gradients that no backward left in `.grad`."""
-        for weight in update.weights:
-            track = self._tracks[weight]
-            if track.reduced is None or self.context.main_gradient_of(weight) is not None:
-                self._read_reduced(track, update.gradient_scale)
+        tracks, has_main = (self._tracks[weight] for weight in update.weights), self.context.main_gradient_of
+        unread = [track for track in tracks if track.reduced is None or has_main(track.weight) is not None]
+        self._read_reduced(unread, update.gradient_scale)
 
     def after_update(self, update: Update) -> None:
         frame = self.recorder.frame
         tracks = dict.fromkeys(self._tracks[weight] for weight in update.weights)
-        for track in [track for track in self._arrival_order if track in tracks]:
-            add_row(frame, "grad_unreduced", track.local)
-            del self._arrival_order[track]
+        arrived = [track for track in self._arrival_order if track in tracks]
+        add_rows(frame, "grad_unreduced", [track.local for track in arrived if track.local])
+        add_rows(frame, "grad_reduced", [track.reduced for track in tracks if track.reduced])
         for track in tracks:
-            add_row(frame, "grad_reduced", track.reduced)
+            self._arrival_order.pop(track, None)
             track.local = track.reduced = track.share = None
 
     def end_step(self) -> None:
@@ -164,27 +163,28 @@ class Gradients(Probe):
         if reading is None:
             return
         if share is None:
-            track.local = Row(Origin(weight.vpp_stage), weight.name, reading)
+            track.local = Row(weight.origin, weight.name, reading)
         elif share.place is None:
             rows = self.recorder.frame.rows["grad_unreduced"]
             share.place = (rows, len(rows))
-            rows.append(Row(Origin(weight.vpp_stage, share.micro_step), weight.name, reading))
+            rows.append(Row(Origin(weight.origin.vpp_stage, share.micro_step), weight.name, reading))
         else:
             rows, index = share.place
             rows[index] = rows[index]._replace(reading=reading)
 
     def _read_changed(self, scale: Scale) -> None:
         changed, self._changed = self._changed, {}
+        self._read_reduced(changed, scale)
         for track, is_local in changed.items():
-            self._read_reduced(track, scale)
             if is_local and track.reduced:
                 self._keep_local(track, track.reduced.reading)
 
-    def _read_reduced(self, track: _Track, scale: Scale) -> None:
-        context, weight = self.context, track.weight
-        if (gradient := context.gradient_of(weight)) is not None:
-            histogram = context.wants_histograms()
-            track.reduced = context.read(Origin(weight.vpp_stage), weight.name, gradient, scale, histogram)
+    def _read_reduced(self, tracks: Iterable[_Track], scale: Scale) -> None:
+        context = self.context
+        found = {t.weight: gradient for t in tracks if (gradient := context.gradient_of(t.weight)) is not None}
+        rows = context.read_each(list(found), list(found.values()), scale, context.wants_histograms())
+        for weight, row in rows.items():
+            self._tracks[weight].reduced = row
 
 
 def _call_weakly(probe: Callable[[], Gradients | None], handler: str, track_id: int, tensor: Tensor | None) -> None:

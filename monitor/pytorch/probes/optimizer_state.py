@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Mapping
 from functools import cache
 from typing import Any
@@ -13,8 +14,8 @@ from monitor.pytorch.events import Update
 from monitor.pytorch.inventory import Weight
 from monitor.pytorch.measure import readable, widened
 from monitor.pytorch.nested import tensors_in
-from monitor.pytorch.probe import Context, Probe, add_row
-from monitor.recording.readings import Origin, Reading, Row
+from monitor.pytorch.probe import Context, Probe, add_row, add_rows
+from monitor.recording.readings import Reading, Row
 from monitor.records.kinds import optimizer_state_kind
 
 _kind = cache(optimizer_state_kind)
@@ -40,16 +41,17 @@ class OptimizerState(Probe):
 
     def after_update(self, update: Update) -> None:
         frame = self.recorder.frame
+        by_key: defaultdict[Any, dict[Weight, Tensor]] = defaultdict(dict)
         for weight in update.weights:
-            origin = Origin(weight.vpp_stage)
             for key, value in _state(update, weight).items():
-                if key == "step":
-                    continue
                 if isinstance(value, Tensor):
-                    add_row(frame, _kind(key), self.context.read(origin, weight.name, value))
+                    by_key[key][weight] = value
                 else:
                     for index, tensor in enumerate(tensors_in(value)):
-                        add_row(frame, _kind(key), self.context.read(origin, f"{weight.name}_{index}", tensor))
+                        add_row(frame, _kind(key), self.context.read(weight.origin, f"{weight.name}_{index}", tensor))
+        by_key.pop("step", None)
+        for key, tensors in by_key.items():
+            add_rows(frame, _kind(key), self.context.read_each(list(tensors), list(tensors.values())).values())
 
 
 class MomentumAgreement(Probe):
@@ -77,7 +79,7 @@ class MomentumAgreement(Probe):
         for weight in update.weights:
             reading = self._readings.pop(weight, None)
             if reading and _momentum(update, weight) is not None:
-                self.recorder.frame.rows["other"].append(Row(Origin(weight.vpp_stage), weight.name, reading))
+                self.recorder.frame.rows["other"].append(Row(weight.origin, weight.name, reading))
 
 
 class AdamRatio(Probe):
@@ -95,7 +97,7 @@ class AdamRatio(Probe):
         histogram = self.recorder.features_due and self.recorder.settings.histograms is not False
         for weight in update.weights:
             for kind, values in _adam_terms(_state(update, weight), groups.get(id(weight.parameter), {})).items():
-                row = self.context.read(Origin(weight.vpp_stage), weight.name, values, histogram=histogram)
+                row = self.context.read(weight.origin, weight.name, values, histogram=histogram)
                 add_row(self.recorder.frame, kind, row)
 
 

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from monitor.pytorch.events import Update
 from monitor.pytorch.inventory import Weight
-from monitor.pytorch.probe import Context, Probe, add_row
+from monitor.pytorch.probe import Context, Probe, add_row, add_rows
 from monitor.recording.readings import Origin, Reading, Row, UpdateDetail
-from monitor.stats.sampling import UPDATE_EXACT_UP_TO, UPDATE_SAMPLE, spread
+from monitor.stats.sampling import UPDATE_EXACT_UP_TO, update_sample
 
 
 class Parameters(Probe):
@@ -18,7 +18,7 @@ class Parameters(Probe):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._before: dict[Weight, tuple[Reading, Tensor]] = {}
-        self._samples: dict[tuple[int, torch.device], Tensor] = {}
+        self._samples: dict[tuple[torch.Size, torch.device], tuple[int, Tensor]] = {}
 
     def wanted(self) -> bool:
         return self.features.parameters or self.features.updates
@@ -26,38 +26,40 @@ class Parameters(Probe):
     @torch.no_grad()
     def before_update(self, update: Update) -> None:
         histogram = self.features.parameters and self.context.wants_histograms()
-        for weight in update.weights:
-            parameter = weight.parameter
-            row = self.context.read(Origin(weight.vpp_stage), weight.name, parameter, histogram=histogram)
-            if self.features.parameters:
-                add_row(self.recorder.frame, "param_origin", row)
-            if self.features.updates and row and parameter.layout is torch.strided:
-                sample = self._sample(parameter)
-                self._before[weight] = (row.reading, sample.clone() if sample is parameter else sample)
+        rows = self.context.read_each(update.weights, [w.parameter for w in update.weights], histogram=histogram)
+        if self.features.parameters:
+            add_rows(self.recorder.frame, "param_origin", rows.values())
+        if self.features.updates:
+            # Backwards, since the last that were read are still in the cache.
+            for weight, row in reversed(rows.items()):
+                if weight.parameter.layout is torch.strided:
+                    sample = self._sample(weight.parameter)
+                    self._before[weight] = (row.reading, sample.clone() if sample is weight.parameter else sample)
 
     @torch.no_grad()
     def after_update(self, update: Update) -> None:
         frame = self.recorder.frame
-        for weight in update.weights:
-            origin, parameter = Origin(weight.vpp_stage), weight.parameter
-            if self.features.parameters:
-                add_row(frame, "param_updated", self.context.read(origin, weight.name, parameter))
-            before, old = self._before.pop(weight, (None, None))
-            if before is None or old is None or before.shape != parameter.shape:
-                continue
-            if change := self.meter.measure(torch.sub(self._sample(parameter), old, out=old)):
+        if self.features.parameters:
+            rows = self.context.read_each(update.weights, [weight.parameter for weight in update.weights])
+            add_rows(frame, "param_updated", rows.values())
+        earlier = [(weight, *self._before.pop(weight)) for weight in update.weights if weight in self._before]
+        earlier = [entry for entry in earlier if entry[1].shape == entry[0].parameter.shape]
+        changes = [torch.sub(self._sample(weight.parameter), old, out=old) for weight, _, old in earlier]
+        for (weight, before, old), change in zip(earlier, self.meter.measure_each(changes), strict=True):
+            if change:
                 reading = Reading(change.source, change.row, before.shape, before.dtype)
-                detail = UpdateDetail(before, parameter.numel() / old.numel() if old.numel() else 1.0)
-                frame.rows["update"].append(Row(origin, weight.name, reading, detail))
+                detail = UpdateDetail(before, weight.parameter.numel() / old.numel() if old.numel() else 1.0)
+                frame.rows["update"].append(Row(weight.origin, weight.name, reading, detail))
 
     def _sample(self, values: Tensor) -> Tensor:
         """In at least float32, so that a difference is not rounded."""
-        size = values.numel()
-        if size > UPDATE_EXACT_UP_TO:
-            key = (size, values.device)
+        if values.numel() > UPDATE_EXACT_UP_TO:
+            key = (values.shape, values.device)
             if key not in self._samples:
-                self._samples[key] = torch.from_numpy(spread(size, UPDATE_SAMPLE)).to(values.device, non_blocking=True)
-            values = values.reshape(-1).index_select(0, self._samples[key])
+                run, chosen = update_sample(len(values), values.numel())
+                self._samples[key] = run, torch.from_numpy(chosen).to(values.device, non_blocking=True)
+            run, indices = self._samples[key]
+            values = values.reshape((-1, run) if run > 1 else -1).index_select(0, indices)
         return values if values.itemsize >= 4 else values.float()
 
 

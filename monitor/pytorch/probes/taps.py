@@ -126,7 +126,7 @@ class Taps:
             reading = Reading(reading.source, reading.row, tap.shape, reading.dtype)
         counts = None
         for visit, name in reversed(tap.rows):
-            origin, histogram = visit.origin, not earlier and wants_histogram(context, visit)
+            origin, histogram = visit.origin, visit.forward.detailed and not earlier and wants_histogram(context, visit)
             if earlier:  # a second backward through one graph counts as further calls
                 calls = context.recorder.micro_steps.calls(visit.site, origin.micro_step)
                 origin = replace(origin, call=origin.call + earlier * calls)

@@ -6,7 +6,15 @@ Importing this package loads numba. Each kernel is compiled for an element type 
 from monitor.stats.cpu.agreement import sign_agreement
 from monitor.stats.cpu.elements import ELEMENT_TYPES
 from monitor.stats.cpu.histogram import count_bins
-from monitor.stats.cpu.summary import summarise, summary_worker
+from monitor.stats.cpu.summary import summarise, summarise_each, summary_worker
 from monitor.stats.cpu.team import find_openmp
 
-__all__ = ["ELEMENT_TYPES", "count_bins", "find_openmp", "sign_agreement", "summarise", "summary_worker"]
+__all__ = [
+    "ELEMENT_TYPES",
+    "count_bins",
+    "find_openmp",
+    "sign_agreement",
+    "summarise",
+    "summarise_each",
+    "summary_worker",
+]

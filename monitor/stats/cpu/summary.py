@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from monitor.records.table import Floats, Ints
 from monitor.stats.cpu.elements import ELEMENT_TYPES, as_float64, float32_bits, pointer
 from monitor.stats.cpu.team import (
     ARGUMENT,
@@ -126,3 +127,11 @@ def summarise(
     out = pointer(out_address, np.float64)
     out[0], out[1], out[2], out[3] = np.sqrt(squares) / scale, low / scale, high / scale, total / size / scale
     out[4], out[5], out[6] = zeros / size, nans, infs
+
+
+@entry_point
+def summarise_each(tensors: Ints, openmp: int, threads: int, eps: float, scale: float, out: Floats) -> None:
+    """`summarise` for each column of `tensors`, which holds a worker, an address and a size, into a row of `out`."""
+    for index in range(tensors.shape[1]):
+        worker, address, size = tensors[0, index], tensors[1, index], tensors[2, index]
+        summarise(worker, openmp, threads, address, size, eps, scale, np.int64(out[index].ctypes.data))
