@@ -17,6 +17,19 @@ def samples():
     return SAMPLES
 
 
+@pytest.fixture(scope="session")
+def pretrained():
+    """Loads a model from the Hugging Face hub or its cache."""
+
+    def load(model_class, name, **options):
+        try:
+            return model_class.from_pretrained(name, **options)
+        except OSError as error:
+            pytest.skip(f"{name} cannot be downloaded: {error}")
+
+    return load
+
+
 class Recording:
     """A monitor on a temporary directory."""
 
