@@ -62,6 +62,8 @@ class Description:
     gaps: list[Gap] = field(default_factory=list)
     closed: bool = False
     """False while the job runs, and after it was killed."""
+    failure: str | None = None
+    """The exception that ended the job, where one did."""
 
 
 def write_description(directory: Path, description: Description) -> None:

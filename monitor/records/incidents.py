@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal, get_args
@@ -14,6 +14,18 @@ FORMAT_VERSION = 1
 _STEM = "incidents"
 
 Phase = Literal["data", "forward", "loss", "backward", "reduce", "update"]
+Severity = Literal["error", "warning"]
+
+
+@dataclass(frozen=True)
+class Effect:
+    """The first anomaly of another rule that followed from an incident's cause."""
+
+    rule: str
+    step: int
+    phase: Phase
+    name: str
+    message: str
 
 
 @dataclass(frozen=True)
@@ -21,7 +33,7 @@ class Incident:
     """One cause, with all the anomalies that followed from it."""
 
     rule: str
-    severity: Literal["error", "warning"]
+    severity: Severity
     step: int
     """Where it began."""
     last_step: int
@@ -38,6 +50,16 @@ class Incident:
     op: str | None = None
     source: str | None = None
     vpp_stage: int = 0
+    number: int = 0
+    """Counts the incidents of one launch of one rank. It stays when later steps revise the other fields."""
+    found_step: int | None = None
+    """The step after which it was reported."""
+    effects: list[Effect] = field(default_factory=list)
+    batch: dict[str, Any] | None = None
+    """What the user noted for the micro-batch."""
+    checkpoint: dict[str, Any] | None = None
+    """`name` and `step` of the last checkpoint that the user marked before it began."""
+    action: Literal["skip", "stop"] | None = None
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -56,17 +78,28 @@ class Incident:
         return f"{where}: {self.message} {self.advice}".rstrip()
 
 
-@dataclass
-class _IncidentFile:
+@dataclass(frozen=True)
+class Verdict:
+    """What the rules made of one launch of one rank."""
+
     incidents: list[Incident]
+    unchecked: dict[str, str] | None = None
+    """For each built-in rule that could not run, the reason. None before the first step."""
 
 
-def write_incidents(directory: Path, launch: int, incidents: Iterable[Incident]) -> None:
-    content = {"format_version": FORMAT_VERSION, "incidents": [incident.to_dict() for incident in incidents]}
-    write_json(launch_file(directory, _STEM, launch), content)
+def write_incidents(
+    directory: Path, launch: int, incidents: Iterable[Incident], unchecked: Mapping[str, str] | None = None
+) -> None:
+    content = {"incidents": [incident.to_dict() for incident in incidents], "unchecked": unchecked}
+    write_json(launch_file(directory, _STEM, launch), {"format_version": FORMAT_VERSION, **content})
+
+
+def read_verdict(directory: Path, launch: int) -> Verdict | None:
+    """None where there is no such file: the launch is msprobe's, or only its CSV files were copied."""
+    path = launch_file(directory, _STEM, launch)
+    return read_versioned(path, Verdict, FORMAT_VERSION) if path.exists() else None
 
 
 def read_incidents(directory: Path, launch: int) -> list[Incident] | None:
-    """None where there is no such file: the launch is msprobe's, or only its CSV files were copied."""
-    path = launch_file(directory, _STEM, launch)
-    return read_versioned(path, _IncidentFile, FORMAT_VERSION).incidents if path.exists() else None
+    verdict = read_verdict(directory, launch)
+    return verdict and verdict.incidents
