@@ -2,19 +2,31 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
 
+import numpy as np
+
 from monitor.config import Settings
 from monitor.config.selection import Named, parameter_names, short_names
+from monitor.diagnosis.alerts import AlertRule, Alerts, Hits
+from monitor.messages import InputError, logger
+from monitor.records.anomalies import AnomalyFile
 from monitor.records.csv_writer import CsvFiles
-from monitor.records.description import ModuleInfo
+from monitor.records.description import Description, ModuleInfo, Process
 from monitor.records.event_writer import EventFile, encode_incidents, encode_table
 from monitor.records.incidents import Incident
 from monitor.records.kinds import HISTOGRAM_PREFIX, TENSOR_OPS, kind_of
 from monitor.records.table import StepRecord, Table, object_column
+
+ALERT_LINES = 16
+"""A rule logs one line for each of its first so many steps with hits, and then each time that their number doubles."""
+ALERTS_SAVED_PER_TAG = 100
+ALERT_BYTES_PER_RULE = 2**23
+"""With these two, neither a few noisy tags nor one noisy rule can take the room that a late NaN needs."""
 
 
 class Presentation:
@@ -106,3 +118,66 @@ class EventSink:
     def close(self) -> None:
         while self._files:
             self._files.popitem()[1].close()
+
+
+class AlertSink:
+    """Logs the hits of msprobe's alert rules and, given a file, saves them."""
+
+    def __init__(self, alerts: Alerts, process: Process, file: AnomalyFile | None) -> None:
+        self._alerts = alerts
+        self._process = process
+        self._file = file
+        self._hits, self._steps, self._saved, self._bytes = (Counter[str]() for _ in range(4))
+
+    def write(self, record: StepRecord, incidents: Sequence[Incident], style: Presentation) -> Mapping[str, int]:
+        found = self._alerts.scan(record)
+        for rule in dict.fromkeys(hits.rule for hits in found):
+            self._log(rule, [hits for hits in found if hits.rule == rule])
+        for hits in found:
+            self._save(hits)
+        return {}
+
+    def flush(self) -> None:
+        if self._file:
+            self._file.flush()
+
+    def close(self) -> None:
+        self.flush()
+        for rule, count in self._hits.items():
+            saved = f" {self._saved[rule]:,} are in {self._file.path}." if self._file else ""
+            logger.info("Alert: %s had %s hits in %s steps.%s", rule, f"{count:,}", f"{self._steps[rule]:,}", saved)
+        self._hits.clear()
+
+    def _log(self, rule: str, found: list[Hits]) -> None:
+        count = sum(len(hits.rows) for hits in found)
+        self._hits[rule] += count
+        self._steps[rule] += 1
+        steps = self._steps[rule]
+        if steps < ALERT_LINES or steps.bit_count() == 1:
+            others = f" {count - 1:,} more in this step." if count > 1 else ""
+            later = f" It has fired in {steps:,} steps; next message at {2 * steps:,}." if steps >= ALERT_LINES else ""
+            logger.warning("Alert: %s%s%s", found[0].anomaly(0, self._process).message, others, later)
+
+    def _save(self, hits: Hits) -> None:
+        if self._file is None or self._bytes[hits.rule] >= ALERT_BYTES_PER_RULE:
+            return
+        for index in np.flatnonzero(hits.repeats < ALERTS_SAVED_PER_TAG).tolist():
+            self._bytes[hits.rule] += self._file.add(hits.anomaly(index, self._process))
+            self._saved[hits.rule] += 1
+            if self._bytes[hits.rule] >= ALERT_BYTES_PER_RULE:
+                logger.warning("%s has no room for more hits of %s. Raise its threshold.", self._file.path, hits.rule)
+                return
+
+
+def alert_sink(directory: Path, settings: Settings, description: Description) -> Sink | None:
+    """`directory` is the rank's own. None where the config has no alert rules."""
+    rules = [AlertRule(rule.rule_name, rule.args.threshold if rule.args else None) for rule in settings.alert.rules]
+    if not rules:
+        return None
+    try:
+        file = AnomalyFile(directory.parent, description.process.rank) if settings.alert.dump else None
+    except OSError as error:
+        raise InputError(
+            f"Cannot write {error.filename}: {error.strerror}. Make it writable, or set alert.dump to false."
+        ) from error
+    return AlertSink(Alerts(rules), description.process, file)
