@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
-import io
+import os
 import shlex
-import sys
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+import signal
+import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from dumps_to_tb.anomalies import analyse
+from dumps_to_tb.console import plain_messages, print_result, say
 from dumps_to_tb.csv2tb import convert, pick_run
-from dumps_to_tb.report import diagnose, printable
-from dumps_to_tb.selection import choose, listed, runs_at
+from dumps_to_tb.diff import DEFAULT_RTOL, Tolerance, compare_runs
+from dumps_to_tb.report import diagnose
+from dumps_to_tb.selection import choose, choose_two, listed, runs_at
+from dumps_to_tb.text import counted, printable, strict_json
+from dumps_to_tb.watch import Watcher, run_command
 from dumps_to_tb.workers import usable_cores
-from monitor.messages import InputError, TrainerMonWarning, warn
+from monitor.messages import InputError, warn
 
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on stdout.")]
 Directory = Annotated[Path, typer.Argument(metavar="DIR", help="The monitor's output directory, ours or msprobe's.")]
 RunId = Annotated[str | None, typer.Option(help="The run to read, instead of the newest.")]
 LaunchId = Annotated[str | None, typer.Option(help="One launch only: its id, or its place in the run (0, 1, or -1).")]
@@ -44,20 +49,114 @@ def _commands() -> None:
 @app.command()
 def report(
     directory: Directory,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on stdout.")] = False,
+    as_json: AsJson = False,
     run_id: RunId = None,
     launch: LaunchId = None,
 ) -> None:
     """Say what went wrong in a run, and where. Exits with 0 for no incident, 1 for any, 2 for bad input."""
-    with _plain_messages():
+    with plain_messages():
         runs = runs_at(directory)
         verdict = diagnose(choose(runs, run_id, launch))
         if len(runs) > 1 and run_id is None and launch is None:
             warn(f"This is the newest run. --run-id picks another: {listed([run.run_id for run in runs[1:]])}.")
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
-    print(verdict.to_json() if as_json else verdict.to_text())
+    print_result(verdict.to_json() if as_json else verdict.to_text())
     raise typer.Exit(1 if verdict.incidents else 0)
+
+
+@app.command()
+def diff(
+    a: Annotated[Path, typer.Argument(metavar="A", help="An output directory, or one rank's directory.")],
+    b: Annotated[
+        Path | None, typer.Argument(metavar="[B]", help="Another. Without it, the two newest runs in A are compared.")
+    ] = None,
+    as_json: AsJson = False,
+    rtol: Annotated[float, typer.Option(help="The relative difference that is allowed.")] = DEFAULT_RTOL,
+    atol: Annotated[float, typer.Option(help="An absolute difference that is allowed on top of that.")] = 0.0,
+    ignore: Annotated[
+        list[str] | None, typer.Option(metavar="GLOB", help="Leave out matching kinds and names; may be repeated.")
+    ] = None,
+    run_id_a: RunId = None,
+    run_id_b: RunId = None,
+    launch_a: LaunchId = None,
+    launch_b: LaunchId = None,
+) -> None:
+    """Say where two runs part. Exits with 0 if they agree, 1 if they do not, 2 for bad input."""
+    with plain_messages():
+        tolerance = Tolerance(rtol, atol)
+        runs = choose_two(a, b, (run_id_a, run_id_b), (launch_a, launch_b))
+        comparison = compare_runs(*runs, tolerance, ignore or ())
+    print_result(comparison.to_json() if as_json else comparison.to_text())
+    raise typer.Exit(1 if comparison.first else 0)
+
+
+def _seconds(value: float | None) -> float | None:
+    if value is not None and not 0 < value < 1e9:
+        raise typer.BadParameter("expected a positive number of seconds.")
+    return value
+
+
+@app.command()
+def watch(
+    directory: Annotated[Path, typer.Argument(metavar="DIR", help="The output directory. It need not exist yet.")],
+    command: Annotated[
+        str | None,
+        typer.Option("--exec", metavar="CMD", help="A shell command that reads one incident, as JSON, on stdin."),
+    ] = None,
+    stall_timeout: Annotated[
+        float | None,
+        typer.Option(callback=_seconds, help="Seconds with no step that make a stall. By default, from the pace."),
+    ] = None,
+    exec_timeout: Annotated[float, typer.Option(callback=_seconds, help="Seconds until CMD is killed.")] = 60,
+    interval: Annotated[float, typer.Option(callback=_seconds, help="Seconds between looks.")] = 2,
+    new_only: Annotated[bool, typer.Option("--new-only", help="Skip what has happened before the start.")] = False,
+    once: Annotated[bool, typer.Option("--once", help="Look once, and exit.")] = False,
+) -> None:
+    """Run a command for each new incident, and when steps stop arriving. Without --exec, print the JSON."""
+    directory, found = Path(os.path.expanduser(directory)).absolute(), False
+    # So that a command which is still running ends with us.
+    earlier_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with plain_messages(), suppress(KeyboardInterrupt):
+            if not os.path.isdir(directory) and (once or os.path.exists(directory)):
+                raise InputError(f"{directory} is not a directory. Name the monitor's output directory.")
+            watcher = Watcher(directory, stall_timeout, new_only=new_only)
+            events = watcher.look()
+            say(f"Watching {directory}{'' if os.path.isdir(directory) else ', which does not exist yet'}.")
+            while True:
+                for event in events:
+                    found = True
+                    say("Run {}, step {step}, rank {rank}, {rule}: {message}".format(event.run_id, **event.incident))
+                    if command is None:
+                        print(strict_json(event.incident, indent=None), flush=True)
+                    elif problem := run_command(command, event, exec_timeout):
+                        say(f"Warning: The command {problem}.")
+                if once:
+                    break
+                time.sleep(interval)
+                events = watcher.look()
+    finally:
+        signal.signal(signal.SIGTERM, earlier_handler)
+    raise typer.Exit(1 if found else 0)
+
+
+@app.command()
+def anomalies(
+    directory: Annotated[
+        Path, typer.Option("--data_path", "-d", metavar="DIR", help="anomaly_detected, or the output directory.")
+    ],
+    output: Annotated[
+        Path | None, typer.Option("--out_path", "-o", metavar="OUT", help="By default, anomaly_detected.")
+    ] = None,
+    count: Annotated[int, typer.Option("--topk", "-k", min=1, help="How many to keep.")] = 8,
+    steps: Annotated[str, typer.Option("--step_list", "-s", help="Only these steps, as '3,4' or '10-20'.")] = "",
+) -> None:
+    """Write the earliest alerts of all ranks to anomaly_analyse.json. Exits with 0 for none, 1 for any."""
+    with plain_messages():
+        earliest, path = analyse(directory, output, count, steps)
+    for anomaly in earliest:
+        print_result(printable(anomaly.message or anomaly.key))
+    say(f"Wrote {counted(len(earliest), 'alert')} to {path}.")
+    raise typer.Exit(1 if earliest else 0)
 
 
 @app.command()
@@ -79,10 +178,10 @@ def csv2tb(
     ] = None,
 ) -> None:
     """Convert a run to TensorBoard event files. Converting again replaces them."""
-    with _plain_messages():
+    with plain_messages():
         files = pick_run(directory, time_start, time_end, run_id, launch)
         target = convert(files, output, kind, processes or usable_cores())
-    _say(f"Converted run {files.run_id}. To see it: tensorboard --logdir {shlex.quote(str(target))}")
+    say(f"Converted run {files.run_id}. To see it: tensorboard --logdir {shlex.quote(str(target))}")
 
 
 def main() -> None:
@@ -91,27 +190,3 @@ def main() -> None:
 
 def csv2tb_main() -> None:
     csv2tb_app(prog_name="csv2tb")
-
-
-@contextmanager
-def _plain_messages() -> Iterator[None]:
-    """Each warning once, and bad input as one line with exit status 2."""
-    said: set[str] = set()
-
-    def show(message: Warning | str, *_: object, **__: object) -> None:
-        if str(message) not in said:
-            said.add(str(message))
-            _say(f"Warning: {message}")
-
-    with warnings.catch_warnings():
-        warnings.simplefilter("always", TrainerMonWarning)
-        warnings.showwarning = show
-        try:
-            yield
-        except (InputError, ChildProcessError) as error:
-            _say(f"Error: {error}")
-            raise typer.Exit(2) from None
-
-
-def _say(message: str) -> None:
-    print(printable(message), file=sys.stderr)

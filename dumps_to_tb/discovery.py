@@ -15,6 +15,8 @@ from monitor.records.layout import RankDirectory, launch_file
 
 MAX_DEPTH = 6
 """How many levels under the root an output directory may lie."""
+_BY_RANK = ("anomaly_detected", "module_struct")
+"""These hold a directory for each rank, and never a run."""
 
 
 @dataclass(frozen=True)
@@ -60,11 +62,15 @@ class RunFiles:
 def find_runs(root: Path, *, confined: bool = True) -> list[RunFiles]:
     """Every run at or under `root`, newest first. Unless `confined`, linked rank directories and files count too."""
     boundary = Path(os.path.realpath(root)) if confined else None
-    if single := RankDirectory.at(root) or RankDirectory.at(Path(os.path.realpath(root))):
-        runs = _runs_of(single.path.parent, [single], boundary) if os.path.isdir(single.path) else []
-    else:
-        runs = [run for parent, found in _walk(root, boundary, MAX_DEPTH) for run in _runs_of(parent, found, boundary)]
+    runs = [run for parent, found in output_directories(root, boundary) for run in _runs_of(parent, found, boundary)]
     return sorted(runs, key=lambda run: (run.launches[-1].started_at, run.run_id), reverse=True)
+
+
+def output_directories(root: Path, boundary: Path | None = None) -> list[tuple[Path, list[RankDirectory]]]:
+    """Each with its rank directories, which are not opened."""
+    if single := RankDirectory.at(root) or RankDirectory.at(Path(os.path.realpath(root))):
+        return [(single.path.parent, [single])] if os.path.isdir(single.path) else []
+    return list(_walk(root, boundary, MAX_DEPTH))
 
 
 def is_inside(path: Path, boundary: Path | None) -> bool:
@@ -83,7 +89,7 @@ def _walk(directory: Path, boundary: Path | None, depth: int) -> Iterator[tuple[
         yield directory, ranks
     for child in children if depth else ():
         # A link that stays inside leads to what the walk finds anyway.
-        if not RankDirectory.at(child) and not os.path.islink(child):
+        if not RankDirectory.at(child) and child.name not in _BY_RANK and not os.path.islink(child):
             yield from _walk(child, boundary, depth - 1)
 
 

@@ -54,6 +54,28 @@ def choose(runs: list[RunFiles], run_id: str | None = None, launch: int | str | 
     return chosen
 
 
+def choose_two(
+    a: Path, b: Path | None, run_ids: tuple[str | None, str | None], launches: tuple[str | None, str | None]
+) -> tuple[RunFiles, RunFiles]:
+    """As `choose` for each. With no `b`, a side that is not named gets the newest other run in `a`, B first."""
+    runs = [runs_at(a), runs_at(b or a)]
+    if b is None and launches == (None, None) and None in run_ids:
+        others = [run.run_id for run in runs[0] if run.run_id not in run_ids]
+        if len(others) < run_ids.count(None):
+            fix = "Name a second directory, or two of its launches with --launch-a and --launch-b."
+            raise InputError(f"{a} holds only the run {runs[0][0].run_id!r}. {fix}")
+        second = run_ids[1] or others.pop(0)
+        run_ids = (run_ids[0] or others.pop(0), second)
+    chosen = [choose(*side) for side in zip(runs, run_ids, launches, strict=True)]
+    for letter, found, run_id, launch in zip("ab", runs, run_ids, launches, strict=True):
+        if len(found) > 1 and run_id is None and launch is None:
+            others = [run.run_id for run in found[1:]]
+            warn(f"{letter.upper()} is the newest run there. --run-id-{letter} picks another: {listed(others)}.")
+    if chosen[0].launches == chosen[1].launches:
+        warn("A and B are the same run.")
+    return chosen[0], chosen[1]
+
+
 def known_kind(kind: str, kinds: Iterable[str]) -> str:
     kinds = sorted(kinds)
     if _KIND_ALIASES.get(kind) in kinds:

@@ -1,0 +1,144 @@
+"""Matches the names of two runs whose models are wrapped differently, and then their rows."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import product
+
+import numpy as np
+
+from monitor.config.selection import squash
+from monitor.records.msprobe_rows import COMMUNICATION
+from monitor.records.table import Ints, Table
+
+FREE_NAMES = ("scalars", "adhoc", COMMUNICATION)
+"""Kinds whose names are no paths in the model."""
+
+_WRAPPERS = re.compile(
+    r"(?:^|(?<=\.))(?:module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|base_model\.model)(?:\.|$)"
+    r"|^base_model$|(?<=\.)base_layer\.(?=weight$|bias$)"
+)
+_MAX_DEPTH = 8
+
+
+@dataclass(frozen=True)
+class Naming:
+    """What is taken off one run's names."""
+
+    wrappers: bool = False
+    prefix: str = ""
+    squashed: bool = False
+
+    def __str__(self) -> str:
+        parts = ["wrappers"] * self.wrappers + [f"the prefix {self.prefix!r}"] * bool(self.prefix)
+        return " and ".join(parts + ["what squash_name drops"] * self.squashed)
+
+    def common(self, kind: str, name: str) -> str:
+        return name if kind in FREE_NAMES else _common(self, kind in ("actv", "actv_grad"), name)
+
+
+@lru_cache(maxsize=2**18)
+def _common(naming: Naming, is_activation: bool, name: str) -> str:
+    module, dot, side = name.rpartition(".") if is_activation else (name, "", "")
+    if naming.wrappers:
+        module = _WRAPPERS.sub("", module).rstrip(".")
+    if naming.prefix:
+        encloses = is_activation and naming.prefix.startswith(f"{module}.")
+        module = "" if encloses else f"{module}.".removeprefix(naming.prefix).removesuffix(".")
+    return (squash(module) if naming.squashed else module) + dot + side
+
+
+def match_names(a: set[tuple[str, str]], b: set[tuple[str, str]]) -> tuple[Naming, Naming]:
+    """The least change under which most rows, given as kind and name, find a partner."""
+    if a == b:
+        return Naming(), Naming()
+
+    def renamed(rows: set[tuple[str, str]]) -> list[tuple[Naming, set[tuple[str, str]]]]:
+        return [(one, {(kind, one.common(kind, name)) for kind, name in rows}) for one in _candidates(rows)]
+
+    def is_plausible(one: Naming, other: Naming) -> bool:
+        # Taking a different part off each model could pair any two layers.
+        return not (one.prefix and other.prefix) or (one.prefix in whole[0] and other.prefix in whole[1])
+
+    whole = (_prefixes(a, share=1.0), _prefixes(b, share=1.0))
+    pairs = (pair for pair in product(renamed(a), renamed(b)) if is_plausible(pair[0][0], pair[1][0]))
+    best = max(pairs, key=lambda p: (len(p[0][1] & p[1][1]), -len(str(p[0][0])) - len(str(p[1][0]))))
+    return best[0][0], best[1][0]
+
+
+def _candidates(rows: set[tuple[str, str]]) -> Iterator[Naming]:
+    yield from (Naming(), Naming(wrappers=True), Naming(squashed=True), Naming(wrappers=True, squashed=True))
+    wrapped = any(_WRAPPERS.search(name) for _, name in rows)
+    yield from (Naming(wrapped, prefix) for prefix in _prefixes(rows, share=0.5))
+
+
+def _prefixes(rows: Iterable[tuple[str, str]], share: float) -> list[str]:
+    """Those of at least this share of the names, leaving out the modules that enclose them."""
+    paths = [Naming(wrappers=True).common(kind, name).split(".") for kind, name in rows]
+    found = []
+    for depth in range(1, _MAX_DEPTH + 1):
+        starts = Counter(tuple(path[:depth]) for path in paths if len(path) > depth and path[0])
+        for start, count in starts.most_common(1):
+            enclosing = sum(len(path) <= depth and tuple(path[:-1]) == start[: len(path) - 1] for path in paths)
+            enclosing += sum(not path[0] for path in paths)
+            if count >= share * (len(paths) - enclosing):
+                found.append(".".join(start) + ".")
+    return found
+
+
+@dataclass(frozen=True)
+class Pairing:
+    """Row numbers in the tables of A and of B."""
+
+    paired: tuple[Ints, Ints]
+    alone: tuple[Ints, Ints]
+    """Rows with no partner, though their name has had one."""
+
+
+class RowMatcher:
+    """For one kind. Most steps have the rows of the step before, and then nothing is looked up."""
+
+    def __init__(self, kind: str, namings: tuple[Naming, Naming]) -> None:
+        self.names: tuple[set[str], set[str]] = (set(), set())
+        """All that each run has had."""
+        self._kind = kind
+        self._namings = namings
+        self._columns: list[np.ndarray] = []
+        self._pairing: Pairing | None = None
+
+    def match(self, a: Table, b: Table) -> Pairing:
+        keys = [key for key in a.keys if key in b.keys and key != "step"]
+        columns = [column for table in (a, b) for column in (table.name, *(table.keys[key] for key in keys))]
+        same = len(columns) == len(self._columns) and all(map(np.array_equal, columns, self._columns))
+        if self._pairing is None or not same:
+            in_a, in_b = self._rows(0, a, keys), self._rows(1, b, keys)
+            shared = self.names[0] & self.names[1]
+            both = [row for row in in_a if row in in_b]
+            self._columns = columns
+            self._pairing = Pairing(
+                (_ints(in_a[row] for row in both), _ints(in_b[row] for row in both)),
+                (
+                    _ints(number for row, number in in_a.items() if row not in in_b and row[0] in shared),
+                    _ints(number for row, number in in_b.items() if row not in in_a and row[0] in shared),
+                ),
+            )
+        return self._pairing
+
+    def _rows(self, side: int, table: Table, keys: list[str]) -> dict[tuple[str, ...], int]:
+        names = table.name.tolist()
+        common = [self._namings[side].common(self._kind, name) for name in names]
+        self.names[side].update(common)
+        rows: dict[tuple[str, ...], int] = {}
+        for number, row in enumerate(zip(common, *(table.keys[key].tolist() for key in keys), strict=True)):
+            # A wrapper and what it wraps get one name. The inner one is the module that the other run has.
+            if row not in rows or len(names[number]) > len(names[rows[row]]):
+                rows[row] = number
+        return rows
+
+
+def _ints(numbers: Iterable[int]) -> Ints:
+    return np.fromiter(numbers, np.int64)

@@ -1,0 +1,190 @@
+"""One rank of one run as the comparison reads it, and what two such sides cannot be compared in."""
+
+from __future__ import annotations
+
+import heapq
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from functools import lru_cache
+from itertools import groupby
+from operator import itemgetter
+
+import numpy as np
+
+from dumps_to_tb.diff.tolerance import Precision
+from dumps_to_tb.discovery import Launch, RunFiles
+from dumps_to_tb.file_access import Streaming
+from dumps_to_tb.history import History
+from dumps_to_tb.sources import reading
+from monitor.records.csv_text import open_utf8, read_header
+from monitor.records.kinds import HISTOGRAM_PREFIX, is_optimizer_state
+from monitor.records.table import Table
+
+Step = dict[str, Table]
+
+_MSPROBE = Precision(decimals=6)
+_FLOAT32 = Precision()
+_CLOCK = re.compile(
+    r"(^|[\W_])(\w*time|timestamp|clock|elapsed|duration|latency|ms|secs?|seconds?|per_s|throughput|speed|fps|mfu"
+    r"|tflops|mem|memory)($|[\W_])|/s$",
+    re.IGNORECASE,
+)
+_OTHER_MEANING = {
+    "attention_hook": "msprobe takes only the first head of the first batch item",
+    "linear_hook": "msprobe's estimate is too rough",
+}
+_SCALED = ("actv_grad", "grad_unreduced", "grad_reduced")
+
+
+class Side:
+    def __init__(self, files: RunFiles, rank: int) -> None:
+        self.rank = rank
+        self._history = History(files, rank, Streaming())
+        self.kinds = {kind for kind in self._history.kinds() if not kind.startswith(HISTOGRAM_PREFIX)}
+        stored = [self._precision(launch) for launch in self._history.launches]
+        self.is_msprobe = _MSPROBE in stored
+        self.precision = _MSPROBE if self.is_msprobe else min(stored, key=lambda one: one.digits or 7)
+        last = self._history.launches[-1].description
+        self.closed = bool(last and last.closed)
+        self.eps = last.config.get("eps", 1e-8) if last else 1e-8
+        self.pipeline_stage = last.process.parallel.get("pipeline", 0) if last else 0
+        self.seen: set[str] = set()
+        """The kinds that have had rows."""
+        self._last_steps: dict[str, int] = {}
+        """Of the kinds that have been read to their end. `steps` reads ahead, so it knows in time."""
+
+    def steps(self, beside_ours: bool) -> Iterator[tuple[int, Step]]:
+        # msprobe reads the optimizer's state before the update, so it shows what we record a step earlier.
+        shifted = set(filter(is_optimizer_state, self.kinds)) if self.is_msprobe and beside_ours else set()
+        streams = [self._kind(kind, -1 if kind in shifted else 0) for kind in sorted(self.kinds)]
+        for step, found in groupby(heapq.merge(*streams, key=itemgetter(0)), key=itemgetter(0)):
+            tables = {table.kind: table for _, table in found}
+            self.seen |= tables.keys()
+            if step >= 0:
+                yield step, tables
+
+    def may_be_cut(self, kind: str, step: int) -> bool:
+        """A job that was killed may have written only some of its last step's rows."""
+        return self._last_steps.get(kind) == step and not self.closed
+
+    def _kind(self, kind: str, shift: int) -> Iterator[tuple[int, Table]]:
+        step = -1
+        for step, table in self._history.steps(kind):
+            yield step + shift, table
+        self._last_steps[kind] = step + shift
+
+    def _precision(self, launch: Launch) -> Precision:
+        sources = (source for kind in sorted(self.kinds) for source in self._history.sources(launch, kind))
+        source = next(sources, None)
+        if source and source.steps is None:
+            return _FLOAT32
+        if launch.description is None and source:  # msprobe's, unless run.json was lost
+            with reading(source.path), open_utf8(source.path) as file:
+                header = read_header(file, source.path)
+            if header and "launch" not in header[0].columns:
+                return _MSPROBE
+        digits = launch.description.config.get("ndigits") if launch.description else None
+        return Precision(digits=digits if isinstance(digits, int) and 0 < digits <= 20 else 6)
+
+
+class Exclusions:
+    """Takes from a step of each run what does not mean the same in both, and remembers why."""
+
+    def __init__(self, ignored: Sequence[str]) -> None:
+        self.reasons: dict[str, str] = {}
+        self._patterns = tuple(ignored)
+
+    def apply(self, sides: tuple[Side, Side], steps: tuple[Step, Step]) -> None:
+        for step in steps:
+            self._drop_unwanted(step)
+        if sides[0].is_msprobe != sides[1].is_msprobe:
+            self._beside_msprobe(*(steps if sides[1].is_msprobe else steps[::-1]))
+        if all("grad_unreduced" in step for step in steps):
+            self._match_micro_steps(steps)
+
+    def ops(self, sides: tuple[Side, Side], a: Table, b: Table) -> list[str]:
+        ops = [op for op in a.values if op in b.values and op != "sampled"]
+        if "zeros" in ops and sides[0].eps != sides[1].eps:
+            ops.remove("zeros")
+            self.reasons["zeros"] = "the runs differ in eps"
+        return ["shape"] * ("shape" in a.objects and "shape" in b.objects) + ops
+
+    def _drop_unwanted(self, step: Step) -> None:
+        if "scalars" in step:
+            clocks = np.array([_is_clock(name) for name in step["scalars"].name])
+            self.reasons |= dict.fromkeys(step["scalars"].name[clocks].tolist(), "it measures the machine")
+            step["scalars"] = step["scalars"].take(~clocks)
+        for kind, table in list(step.items()) if self._patterns else ():
+            if _matches(kind, self._patterns):
+                del step[kind]
+            else:
+                step[kind] = table.take(np.array([not _matches(name, self._patterns) for name in table.name], bool))
+
+    def _match_micro_steps(self, steps: tuple[Step, Step]) -> None:
+        split = [step["grad_unreduced"] for step in steps if "micro_step" in step["grad_unreduced"].keys]
+        if len(split) == 1 and split[0].keys["micro_step"].any():
+            self._drop(steps, "grad_unreduced", "only one run has it for each micro-step")
+
+    def _beside_msprobe(self, ours: Step, theirs: Step) -> None:
+        steps = (ours, theirs)
+        for kind, reason in _OTHER_MEANING.items():
+            self._drop(steps, kind, reason)
+        if "scalars" in ours and "loss_scale" in ours["scalars"].name.tolist():
+            for kind in _SCALED:
+                self._drop(steps, kind, "msprobe leaves the loss scale in it")
+        if _looks_clipped(ours.get("grad_reduced"), theirs.get("grad_reduced")):
+            self._drop(steps, "grad_reduced", "msprobe reads it after clipping; left out where its norm is smaller")
+        for kind in {"actv", "actv_grad", "grad_unreduced"} & ours.keys() & theirs.keys():
+            table = theirs[kind]
+            repeated = set(ours[kind].name[ours[kind].keys.get("call", np.zeros(len(ours[kind]))) > 0])
+            left_out = np.array([name in repeated for name in table.name], bool)
+            self._note(left_out, "repeated calls", "msprobe keeps one row for a module")
+            left_out |= self._other_meaning(table)
+            theirs[kind] = replace(table, missing=_hidden(table, left_out))
+
+    def _other_meaning(self, table: Table) -> np.ndarray:
+        if table.kind == "grad_unreduced":
+            later = table.keys.get("micro_step", np.zeros(len(table))) > 0
+            return self._note(later, "grad_unreduced after the first micro-step", "msprobe's is cumulative")
+        inputs = np.array([name.rpartition(".")[2].startswith("input") for name in table.name], bool)
+        if table.kind == "actv_grad":
+            return self._note(inputs, "actv_grad of inputs", "msprobe's is only the share that passed the module")
+        values = np.array(list(table.values.values())).reshape(-1, len(table))
+        as_next = np.append((values[:, :-1] == values[:, 1:]).all(axis=0) & ~inputs[1:], False)
+        return self._note(inputs & as_next, "inputs that equal their output", "msprobe reads them after the module")
+
+    def _note(self, rows: np.ndarray, what: str, reason: str) -> np.ndarray:
+        if rows.any():
+            self.reasons[what] = reason
+        return rows
+
+    def _drop(self, steps: tuple[Step, Step], kind: str, reason: str) -> None:
+        if all(kind in step for step in steps):
+            self.reasons[kind] = reason
+            for step in steps:
+                del step[kind]
+
+
+def _hidden(table: Table, rows: np.ndarray) -> dict[str, np.ndarray]:
+    """The rows keep their names, which both runs have, and lose their values."""
+    return {column: table.missing.get(column, np.False_) | rows for column in (*table.values, "shape")}
+
+
+def _looks_clipped(ours: Table | None, theirs: Table | None) -> bool:
+    """Clipping shrinks the whole gradient, by more than rounding can."""
+    if ours is None or theirs is None or "norm" not in ours.values or "norm" not in theirs.values:
+        return False
+    before, after = (float(np.hypot.reduce(table.values["norm"], initial=0)) for table in (ours, theirs))
+    return after < before * (1 - 1e-5) - 1e-6
+
+
+@lru_cache(maxsize=4096)
+def _is_clock(name: str) -> bool:
+    return bool(_CLOCK.search(name))
+
+
+@lru_cache(maxsize=2**16)
+def _matches(name: str, patterns: tuple[str, ...]) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in patterns)
