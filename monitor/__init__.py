@@ -1,7 +1,9 @@
 """Records training, inside the training process."""
 
+from monitor.diagnosis import Anomaly
 from monitor.messages import InputError, TrainerMonWarning
+from monitor.recording.responder import TrainingStopped
 from monitor.records.incidents import Incident
 from monitor.trainer_mon import TrainerMon
 
-__all__ = ["Incident", "InputError", "TrainerMon", "TrainerMonWarning"]
+__all__ = ["Anomaly", "Incident", "InputError", "TrainerMon", "TrainerMonWarning", "TrainingStopped"]

@@ -11,12 +11,15 @@ from typing import Any
 
 from monitor import pytorch
 from monitor.config import Settings
+from monitor.config.actions import check_actions
 from monitor.config.selection import select
 from monitor.config.watcher import ConfigWatcher, waits_for_switch
+from monitor.diagnosis.custom import rule_name
 from monitor.messages import InputError, warn
 from monitor.recording.exits import close_at_exit
-from monitor.recording.publisher import IncidentCallback, Publisher
+from monitor.recording.publisher import Publisher
 from monitor.recording.recorder import Recorder
+from monitor.recording.responder import Extensions
 from monitor.recording.resume import output_root
 from monitor.records.description import Description
 from monitor.records.incidents import Incident
@@ -28,7 +31,7 @@ class Setup:
     watcher: ConfigWatcher | None
     groups: Mapping[str, Any]
     main_grad: bool | None
-    callbacks: list[IncidentCallback]
+    extensions: Extensions
     grad_acc_steps: int | None
 
 
@@ -48,7 +51,7 @@ class Session:
         self._parts = pytorch.Parts.check(models, optimizers, scaler)
         self._process = pytorch.describe_process(self._parts.inventory.device, setup.groups)
         self._root = output_root(setup.settings)
-        for message in self._check_targets(setup.settings):
+        for message in self._check(setup.settings):
             warn(f"{message} It may belong to another pipeline stage.")
         self._launch_id = pytorch.shared_launch_id()
         self._earlier_incidents: list[Incident] = []
@@ -66,6 +69,13 @@ class Session:
         if self._attachment:
             for name, value in scalars.items():
                 self._attachment.log(name, value)
+
+    def note(self, values: dict[str, Any]) -> None:
+        self._recorder.note(values)
+
+    @property
+    def next_step(self) -> int:
+        return self._recorder.next_step
 
     def measure(self, name: str, tensor: Any, ranks: Sequence[int]) -> None:
         if self._attachment and (not ranks or self._process.rank in ranks):
@@ -89,7 +99,8 @@ class Session:
         if self._publisher is None:
             return []
         self._publisher.publish(wait=True)
-        return sorted([*self._earlier_incidents, *self._publisher.diagnosis.incidents], key=lambda found: found.order)
+        found = self._publisher.responder.diagnosis.incidents
+        return sorted([*self._earlier_incidents, *found], key=lambda incident: incident.order)
 
     def latest(self) -> dict[str, list[dict[str, Any]]]:
         if self._publisher is None:
@@ -100,12 +111,10 @@ class Session:
 
     def state(self) -> dict[str, Any]:
         publisher = self._publisher
-        if publisher:
-            publisher.publish(wait=True)
         return {
             "run_id": publisher.run_id if publisher else self._setup.settings.run_id or self._launch_id,
             "step": self._recorder.next_step,
-            "rules": publisher.diagnosis.state_dict() if publisher else {},
+            "rules": publisher.rules_state() if publisher else {},
         }
 
     def resume(self, state: Mapping[str, Any]) -> None:
@@ -129,12 +138,12 @@ class Session:
         if self._publisher:
             self._publisher.flush()
 
-    def close(self) -> None:
+    def close(self, failure: BaseException | None = None) -> None:
         attachment, self._attachment = self._attachment, None
         if attachment:
             attachment.end_step(only_if_started=True)
             attachment.detach()
-            self._close_launch()
+            self._close_launch(failure)
             self._recorder.stop()
 
     def abandon(self) -> None:
@@ -158,20 +167,22 @@ class Session:
             description = Description(
                 self._run_id(state), self._launch_id, time.time(), step, self._process, config=config, modules=modules
             )
-            self._publisher = Publisher(self._root, settings, description, self._setup.callbacks)
+            self._publisher = Publisher(self._root, settings, description, self._setup.extensions)
             if state:
-                self._publisher.diagnosis.load_state_dict(state["rules"])
+                self._publisher.responder.diagnosis.load_state_dict(state["rules"])
             self._when_dropped = weakref.finalize(self, self._publisher.close_soon)
             self._when_dropped.atexit = False
         self._recorder.restart(self._publisher, step)
 
-    def _close_launch(self) -> None:
+    def _close_launch(self, failure: BaseException | None = None) -> None:
         if self._publisher:
             self._when_dropped.detach()
-            self._publisher.close()
+            self._publisher.close(failure)
 
-    def _check_targets(self, settings: Settings) -> list[str]:
+    def _check(self, settings: Settings) -> list[str]:
         """Returns the unmatched targets that a rank, holding only part of a model, cannot judge."""
+        custom = list(map(rule_name, self._setup.extensions.rules))
+        check_actions(settings, custom, bool(self._parts.optimizers), self._process.world_size)
         unmatched = select(settings, self._parts.inventory.modules).unmatched
         in_pipeline = self._setup.groups["pipeline"] is not None or len(self._parts.inventory.models) > 1
         if unmatched and not (self._process.world_size > 1 and in_pipeline):
@@ -180,4 +191,4 @@ class Session:
 
     def _reload(self) -> bool:
         """Between steps, applies an edit of the config file. True if the hooks must change."""
-        return self._setup.watcher is not None and self._recorder.reload(self._setup.watcher, self._check_targets)
+        return self._setup.watcher is not None and self._recorder.reload(self._setup.watcher, self._check)

@@ -8,7 +8,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from monitor.config import ConfigSource, load_settings
 from monitor.config.loading import config_path
 from monitor.config.watcher import ConfigWatcher, waits_for_switch
+from monitor.diagnosis import RULE_NAMES, RuleFunction
+from monitor.diagnosis.custom import rule_name
+from monitor.diagnosis.values import plain
 from monitor.messages import InputError, warn
+from monitor.recording.responder import Extensions
 from monitor.records.incidents import Incident
 
 if TYPE_CHECKING:
@@ -17,10 +21,11 @@ if TYPE_CHECKING:
 STATE_VERSION = 1
 
 Callback = TypeVar("Callback", bound=Callable[[Incident], object])
+Rule = TypeVar("Rule", bound=RuleFunction)
 
 
 class TrainerMon:
-    """Records a model's training. Mistakes in the arguments raise here or in `monitor`; nothing raises later."""
+    """Records a model's training. Mistakes in the arguments raise here or in `monitor`; later only `stop_on` does."""
 
     def __init__(
         self,
@@ -45,7 +50,7 @@ class TrainerMon:
         self._groups = {"pipeline": process_group}
         self._main_grad = params_have_main_grad
         self._wrapped_optimizer: Any = None
-        self._callbacks: list[Callable[[Incident], object]] = []
+        self._extensions = Extensions()
         self._loaded_state: Mapping[str, Any] | None = None
         self._session: Session | None = None
 
@@ -66,7 +71,7 @@ class TrainerMon:
         first_step = _whole_number("start_iteration", start_iteration, least=0)
         from monitor.session import Session, Setup  # loads the framework and numba
 
-        setup = Setup(self._settings, self._watcher, self._groups, self._main_grad, self._callbacks, grad_acc_steps)
+        setup = Setup(self._settings, self._watcher, self._groups, self._main_grad, self._extensions, grad_acc_steps)
         self._session = Session(setup, _as_list(model), _as_list(optimizer), scaler, first_step, self._loaded_state)
         return self
 
@@ -89,8 +94,27 @@ class TrainerMon:
         """Calls `callback` once with each new incident, possibly on another thread. Works as a decorator."""
         if not callable(callback):
             raise InputError(f"on_incident takes a function, not a {type(callback).__name__}.")
-        self._callbacks.append(callback)
+        self._extensions.callbacks.append(callback)
         return callback
+
+    def add_rule(self, rule: Rule) -> Rule:
+        """Runs `rule(step)` on each step; it returns an `Anomaly`, several or None. Works as a decorator."""
+        if not callable(rule):
+            raise InputError(f"add_rule takes a function, not a {type(rule).__name__}.")
+        if (name := rule_name(rule)) in (*RULE_NAMES, "any", "error", *map(rule_name, self._extensions.rules)):
+            raise InputError(f"A rule goes by its function's name, and {name!r} is taken. Rename the function.")
+        self._extensions.rules.append(rule)
+        return rule
+
+    def note(self, **about_the_batch: Any) -> None:
+        """For an incident to carry, such as sample ids. Call it before the micro-batch's forward or backward."""
+        if self._session:
+            self._session.note(plain(about_the_batch))
+
+    def mark_checkpoint(self, name: object) -> None:
+        """Says that a checkpoint was just saved. An incident names the last one from before it began."""
+        if self._session:
+            self._extensions.journal.mark_checkpoint(str(name), self._session.next_step)
 
     def latest(self) -> dict[str, list[dict[str, Any]]]:
         """The rows of the last recorded step, by kind. With `format: api` this is the only output."""
@@ -109,8 +133,9 @@ class TrainerMon:
     def __enter__(self) -> TrainerMon:
         return self
 
-    def __exit__(self, *_exception: object) -> None:
-        self.close()
+    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
+        if self._session:
+            self._session.close(error if isinstance(error, Exception) else None)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A model that holds its monitor can still be copied. The copy records nothing."""
@@ -119,7 +144,8 @@ class TrainerMon:
     def state_dict(self) -> dict[str, Any]:
         """Plain values for a checkpoint: the run, the next step, and what the rules have learnt."""
         if self._session:
-            return {"version": STATE_VERSION, **self._session.state()}
+            checkpoints = [dict(checkpoint) for checkpoint in self._extensions.journal.checkpoints]
+            return {"version": STATE_VERSION, **self._session.state(), "checkpoints": checkpoints}
         return dict(self._loaded_state or {"version": STATE_VERSION, "run_id": None, "step": 0, "rules": {}})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -129,6 +155,9 @@ class TrainerMon:
         if state["version"] != STATE_VERSION:
             raise InputError(f"The state has version {state['version']!r}, which is too new. Upgrade trainermon.")
         self._loaded_state = {**state, "step": _whole_number("The state's step", state["step"], least=0)}
+        journal = self._extensions.journal
+        marked = journal.checkpoints or state.get("checkpoints", [])
+        journal.checkpoints = [dict(checkpoint) for checkpoint in marked if checkpoint["step"] <= state["step"]]
         if self._session:
             self._session.resume(self._loaded_state)
 

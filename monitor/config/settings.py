@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints, model_validator
 
+from monitor.diagnosis.settings import RuleSettings
 from monitor.records.layout import parse_stamp
 
 
@@ -16,6 +17,10 @@ def _whole(value: Any) -> Any:
 
 def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
+
+
+def _chosen(value: Any) -> Any:
+    return ["any"] * value if isinstance(value, bool) else _listed(value)
 
 
 def _named(value: Any) -> Any:
@@ -64,6 +69,12 @@ class AlertRule(_Section):
     rule_name: Literal["AnomalyTurbulence", "AnomalyNan"]
     args: AlertArguments | None = None
 
+    @model_validator(mode="after")
+    def _has_threshold(self) -> AlertRule:
+        if self.rule_name == "AnomalyTurbulence" and (self.args is None or self.args.threshold is None):
+            raise ValueError('AnomalyTurbulence needs a threshold, as in "args": {"threshold": 0.5}')
+        return self
+
 
 class Alert(_Section):
     rules: list[AlertRule] = []
@@ -84,7 +95,7 @@ class Settings(_Section):
     ur_distribution: bool | None = None
     """Switch: Adam's update and ratio. At every step when set to true, else on feature steps."""
     recording_l2_features: bool | None = None
-    """Switch: stable rank and attention."""
+    """Switch: stable rank, attention and the load of experts."""
     histograms: bool | None = None
     """Histograms of the activations, gradients and weights that are recorded."""
     updates: bool | None = None
@@ -147,11 +158,16 @@ class Settings(_Section):
     stack_info: bool = False
     """Write each module's call stack to `stack_info.csv`, once."""
 
+    rules: RuleSettings = RuleSettings()  # type: ignore[valid-type]
+    """By rule name: false to switch it off, or its [options](diagnosis.md#tuning)."""
+    stop_on: Annotated[list[str], BeforeValidator(_chosen)] = []
+    """Rules, `error` or `any`: their findings raise `TrainingStopped` instead of updating the weights."""
+    skip_on: Annotated[list[str], BeforeValidator(_chosen)] = []
+    """Rules, `error` or `any`: their findings skip the step's update."""
     alert: Alert = Alert()
-    """Checked, but has no effect."""
+    """msprobe's [alert rules](alerts.md)."""
     cc_distribution: Communication = Communication()
     """Checked, but has no effect."""
 
     def without_effect(self) -> list[str]:
-        asked = {"alert": self.alert.rules, "cc_distribution": self.cc_distribution.enable}
-        return [key for key, value in asked.items() if value]
+        return ["cc_distribution"] if self.cc_distribution.enable else []

@@ -1,65 +1,192 @@
-"""Runs the rules over one rank's steps and folds what they find into incidents."""
+"""Runs the rules over one rank's steps. A rule that fails is switched off alone."""
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, Protocol
+from itertools import islice
+from typing import Any
 
-from monitor.diagnosis.non_finite import NonFinite
+import numpy as np
+
+from monitor.diagnosis.anomaly import Anomaly
+from monitor.diagnosis.custom import Custom, RuleFunction
+from monitor.diagnosis.folding import AFTERMATH, Cases
+from monitor.diagnosis.memory import Slots
+from monitor.diagnosis.rule import Rule
+from monitor.diagnosis.rules import RULES
+from monitor.diagnosis.step import Families, Step
+from monitor.messages import warn
 from monitor.records.incidents import Incident
-from monitor.records.table import StepRecord
+from monitor.records.table import StepRecord, Table
 
-MAX_INCIDENTS = 100
-"""Later findings extend the last incident, so that memory and the console stay bounded."""
+_MAX_ANOMALIES = 10
+"""Of one rule in one step."""
+
+Finding = tuple[Rule[Any], Anomaly]
 
 
-class Rule(Protocol):
-    name: str
-
-    def check(self, record: StepRecord) -> Incident | None:
-        """The first cause of what is wrong in this step. A step may come twice, with late scalars."""
-
-    def state_dict(self) -> dict[str, Any]: ...
-
-    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+def _warn_of(rule: str, error: Exception, step: int) -> None:
+    warn(f"The rule {rule} failed at step {step} and is switched off: {type(error).__name__}: {error}")
 
 
 class Diagnosis:
-    def __init__(self, rank: int = 0, host: str | None = None, world_size: int = 1) -> None:
-        self.incidents: list[Incident] = []
-        self._rank = rank
-        self._host = host
-        self._rules: list[Rule] = [NonFinite(distributed=world_size > 1)]
-        self._latest: dict[str, int] = {}
-        self._step = self._previous_step = -1
+    def __init__(
+        self,
+        rank: int = 0,
+        host: str | None = None,
+        world_size: int = 1,
+        settings: Any = None,
+        custom: Sequence[RuleFunction] = (),
+        on_failure: Callable[[str, Exception, int], None] = _warn_of,
+    ) -> None:
+        """`settings` is the config's `rules`. `custom` may grow later."""
+        self.cases = Cases(rank, host)
+        self.resumed = False
+        """Whether these steps continue earlier training."""
+        self.touched: dict[int, list[Finding]] = {}
+        """By incident number, what the last call of `observe` found."""
+        self._distributed = world_size > 1
+        self._custom, self._custom_count = custom, 0
+        self._on_failure = on_failure
+        self._rules: list[Rule[Any]] = [rule(getattr(settings, rule.name, None) or rule.Settings()) for rule in RULES]
+        self._failed: set[str] = set()
+        self._families: Families = defaultdict(Slots)
+        self._seen: dict[str, set[str]] = {}
+        self._step: Step | None = None
+        self._learnt = False
+        self._previous_step = -1
+        self._last_shock: int | None = None
+
+    @property
+    def incidents(self) -> list[Incident]:
+        return sorted(self.cases.incidents, key=lambda incident: incident.order)
+
+    @property
+    def wants_detail(self) -> bool:
+        return any(rule.wants_detail for rule in self._rules)
+
+    @property
+    def unchecked(self) -> dict[str, str]:
+        """Why each of the rules that could not run did not."""
+        reasons = {rule.name: self._why_not(rule) for rule in self._rules}
+        return {name: reason for name, reason in reasons.items() if reason}
+
+    def retune(self, settings: Any) -> None:
+        for rule in self._rules:
+            rule.options = getattr(settings, rule.name, rule.options)
 
     def observe(self, record: StepRecord) -> list[Incident]:
-        """Takes steps in rising order. Returns the incidents that this one opened."""
-        if record.step > self._step:
-            self._previous_step, self._step = self._step, record.step
-        findings = (rule.check(record) for rule in self._rules)
-        return [self._open(finding) for finding in findings if finding and not self._folded(finding)]
+        """Takes steps in rising order, and the last one again for its late scalars. Returns the new incidents."""
+        known, last = len(self.cases.incidents), self._step
+        self.touched = {}
+        late = last is not None and record.step == last.number
+        if last and record.step < last.number:
+            return []
+        if last and late:
+            step = self._view(_with_late_scalars(last.record, record))
+        else:
+            self._learn()
+            self._previous_step = last.number if last else -1
+            step, self._learnt = self._view(record), False
+        self._step = step
+        self._note_kinds(record)
+        for rule in self._active():
+            if not late or rule.sudden or isinstance(rule, Custom):
+                self._run(rule, self._view(record) if late and not rule.sudden else step)
+        return self.cases.incidents[known:]
+
+    def screen(self, record: StepRecord, custom: Set[str]) -> list[Finding]:
+        """What is wrong in a step whose update is still to come. It opens no incident.
+
+        Of the user's rules, only those named in `custom` run.
+        """
+        if self._step and record.step > self._step.number:
+            self._learn()
+        step, found = self._view(record), list[Finding]()
+        for rule in self._active():
+            if rule.sudden or (isinstance(rule, Custom) and rule.name in custom):
+                with self._guard(rule, step):
+                    found += ((rule, anomaly) for anomaly in islice(rule.check(step), 1))
+        return found
+
+    def confirm(self, finding: Finding) -> int:
+        """Makes sure that what `screen` found in the step last observed is in an incident, and returns its number."""
+        assert self._step is not None
+        numbers = [number for number, found in self.touched.items() if any(rule is finding[0] for rule, _ in found)]
+        return numbers[0] if numbers else self._add(*finding, self._step)
 
     def state_dict(self) -> dict[str, Any]:
-        return {rule.name: rule.state_dict() for rule in self._rules}
+        self._learn()
+        names = {family: [list(label) for label in slots.labels] for family, slots in self._families.items()}
+        return {"names": names, **{rule.name: rule.state_dict() for rule in self._rules if rule.remembers}}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.resumed = self.resumed or bool(state.get("names"))
+        self._families = defaultdict(Slots)
+        for family, labels in state.get("names", {}).items():
+            for stage, name, part in labels:
+                self._families[family][stage, name, part]
         for rule in self._rules:
-            if rule.name in state:
-                rule.load_state_dict(state[rule.name])
+            rule.load_state_dict(state.get(rule.name, {}))
 
-    def _folded(self, finding: Incident) -> bool:
-        """A finding belongs to the rule's last incident unless a sound step came between them."""
-        index = self._latest.get(finding.rule)
-        if index is None:
-            return False
-        incident = self.incidents[index]
-        if incident.last_step < self._previous_step and len(self.incidents) < MAX_INCIDENTS:
-            return False
-        self.incidents[index] = replace(incident, last_step=max(incident.last_step, finding.last_step))
-        return True
+    def _view(self, record: StepRecord) -> Step:
+        return Step(record, self._families, resumed=self.resumed, distributed=self._distributed)
 
-    def _open(self, finding: Incident) -> Incident:
-        self._latest[finding.rule] = len(self.incidents)
-        self.incidents.append(replace(finding, rank=self._rank, host=self._host))
-        return self.incidents[-1]
+    def _active(self) -> list[Rule[Any]]:
+        self._rules += map(Custom, self._custom[self._custom_count :])
+        self._custom_count = len(self._custom)
+        return [rule for rule in self._rules if rule.options.enabled and rule.name not in self._failed]
+
+    def _run(self, rule: Rule[Any], step: Step) -> None:
+        with self._guard(rule, step):
+            for anomaly in islice(rule.check(step), _MAX_ANOMALIES):
+                self._add(rule, anomaly, step)
+
+    def _add(self, rule: Rule[Any], anomaly: Anomaly, step: Step) -> int:
+        number = self.cases.add(rule, self._rules.index(rule), anomaly, step.number, self._previous_step)
+        self.touched.setdefault(number, []).append((rule, anomaly))
+        if rule.sudden:
+            self._last_shock = step.number
+        return number
+
+    def _learn(self) -> None:
+        step = self._step
+        if step and not self._learnt:
+            self._learnt = True
+            step.calm = self._last_shock is None or step.number - self._last_shock > AFTERMATH
+            for rule in self._active():
+                if type(rule).learn is not Rule.learn:
+                    with self._guard(rule, step):
+                        rule.learn(step)
+
+    @contextmanager
+    def _guard(self, rule: Rule[Any], step: Step) -> Iterator[None]:
+        try:
+            with np.errstate(all="ignore"):
+                yield
+        except Exception as error:
+            self._failed.add(rule.name)
+            rule.wants_detail = False
+            self._on_failure(rule.name, error, step.number)
+
+    def _note_kinds(self, record: StepRecord) -> None:
+        for kind, table in record.tables.items():
+            seen = self._seen.setdefault(kind, set())
+            seen.update({"loss", "loss_scale"}.intersection(table.name) if kind == "scalars" else table.values)
+
+    def _why_not(self, rule: Rule[Any]) -> str | None:
+        if not rule.options.enabled:
+            return "switched off"
+        return "failed" if rule.name in self._failed else rule.lacks(self._seen)
+
+
+def _with_late_scalars(record: StepRecord, late: StepRecord) -> StepRecord:
+    old, new = record.tables.get("scalars"), late.tables.get("scalars")
+    if old and new:
+        keys = {key: np.concatenate([old.keys[key], new.keys[key]]) for key in ("vpp_stage", "step")}
+        values = {"value": np.concatenate([old.values["value"], new.values["value"]])}
+        new = Table("scalars", np.concatenate([old.name, new.name]), keys, values)
+    return replace(record, tables={**record.tables, **({"scalars": new} if new else {})})

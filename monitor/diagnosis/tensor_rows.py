@@ -1,18 +1,24 @@
-"""Which rows of a table are not finite, and how the rows of activations belong to modules."""
+"""The rows of one kind in one step: which are not finite, how large they are, and which module each belongs to."""
 
 from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator
-from functools import cached_property
+from collections.abc import Callable, Iterator
+from functools import cached_property, lru_cache
+from itertools import repeat
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from monitor.records.table import Bools, Floats, Table
+from monitor.diagnosis.anomaly import Anomaly
+from monitor.diagnosis.memory import Slots
+from monitor.records.incidents import Phase
+from monitor.records.table import Bools, Floats, Ints, Table
 
 Side = Literal["input", "output"]
+WHOLE, FLOAT16, BFLOAT16, WIDE = range(4)
+"""Values of `TensorRows.precision`."""
 _ACTIVATION = re.compile(r"(?P<module>.*)\.(?P<side>input|output)(?:_\d+)?", re.DOTALL)
 
 
@@ -30,26 +36,120 @@ class Call(NamedTuple):
             yield self._replace(module=module)
 
 
+@lru_cache(maxsize=2**16)
+def _place(name: str) -> tuple[str, Side]:
+    match = _ACTIVATION.fullmatch(name)
+    return (match["module"], "input" if match["side"] == "input" else "output") if match else (name, "output")
+
+
+@lru_cache(maxsize=4096)
+def dimensions(shape: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d{1,18}", shape)[:16]))
+
+
+@lru_cache(maxsize=4096)
+def _size(shape: str) -> float:
+    return float(math.prod(dimensions(shape))) if shape else math.nan
+
+
+@lru_cache(maxsize=256)
+def _precision(dtype: str) -> int:
+    name = dtype.lower().rpartition(".")[2]
+    if name.startswith(("int", "uint", "bool")):
+        return WHOLE
+    return {"float16": FLOAT16, "bfloat16": BFLOAT16}.get(name, WIDE)
+
+
 class TensorRows:
     """Works from whichever ops the table has: msprobe's files never count infinities."""
 
-    def __init__(self, table: Table) -> None:
+    def __init__(self, table: Table, slots: Slots | None = None) -> None:
         self.table = table
+        self._slots = Slots() if slots is None else slots
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def __getitem__(self, op: str) -> Floats:
+        """A column, or one of the properties below; NaN where it was not recorded."""
+        if op in ("rms", "magnitude", "elements", "precision"):
+            return getattr(self, op)
+        values = self.table.values.get(op)
+        if values is None:
+            return np.full(len(self), np.nan)
+        return np.where(self.table.missing[op], np.nan, values) if op in self.table.missing else values
+
+    @cached_property
+    def stages(self) -> list[int]:
+        return self.table.keys["vpp_stage"].tolist()
+
+    @cached_property
+    def slots(self) -> Ints:
+        part = self.table.keys.get("head")
+        labels = zip(self.stages, self.table.name.tolist(), repeat(0) if part is None else part.tolist(), strict=False)
+        return np.fromiter(map(self._slots.__getitem__, labels), np.int64, len(self))
+
+    @cached_property
+    def places(self) -> list[tuple[str, Side]]:
+        return list(map(_place, self.table.name.tolist()))
+
+    @cached_property
+    def elements(self) -> Floats:
+        return self._from_text("shape", _size, math.nan)
+
+    @cached_property
+    def precision(self) -> Floats:
+        return self._from_text("dtype", _precision, WIDE)
+
+    @cached_property
+    def is_signal(self) -> Bools:
+        """Neither indices, nor something that a mask has filled with a huge negative number."""
+        low = self["min"]
+        return (self.precision != WHOLE) & ~((low <= -9e3) & (self["max"] < low * -0.01))
+
+    @cached_property
+    def rms(self) -> Floats:
+        """NaN for what is no signal. Without shapes it is the norm."""
+        return np.where(self.is_signal, self["norm"] / np.sqrt(np.fmax(self.elements, 1)), np.nan)
+
+    @cached_property
+    def magnitude(self) -> Floats:
+        """The largest magnitude, or the RMS where that is all there is; NaN for what is no signal."""
+        if "max" not in self.table.values and "min" not in self.table.values:
+            return self.rms
+        return np.where(self.is_signal, np.fmax(np.abs(self["max"]), np.abs(self["min"])), np.nan)
+
+    @cached_property
+    def sound(self) -> bool:
+        norms = self.table.values.get("norm")
+        return (norms is not None and math.isfinite(norms.sum())) or not self.bad.any()
+
+    @cached_property
+    def nan(self) -> Bools:
         column = self._column
-        if "nans" in table.values:
-            self.nan: Bools = column("nans") > 0
-        else:
-            self.nan = np.isnan(column("norm")) | np.isnan(column("min")) | np.isnan(column("max"))
-        if "infs" in table.values:
-            infinite = column("infs") > 0
-        else:
-            infinite = np.isinf(column("norm")) | np.isinf(column("min")) | np.isinf(column("max"))
-            infinite |= ~np.isfinite(column("mean")) & ~self.nan
-        self.bad: Bools = self.nan | infinite
-        # Without `max` or `mean` the sign is unknown, and a mask is the likelier source.
+        if "nans" in self.table.values:
+            return column("nans") > 0
+        return np.isnan(column("norm")) | np.isnan(column("min")) | np.isnan(column("max"))
+
+    @cached_property
+    def bad(self) -> Bools:
+        column = self._column
+        if "infs" in self.table.values:
+            return self.nan | (column("infs") > 0)
+        infinite = np.isinf(column("norm")) | np.isinf(column("min")) | np.isinf(column("max"))
+        return self.nan | infinite | ~np.isfinite(column("mean"))
+
+    @cached_property
+    def minus_inf(self) -> Bools:
+        """Only -inf, which masks hold on purpose. Without `max` or `mean` the sign is unknown; a mask is likelier."""
+        column = self._column
         positive = (column("max") == np.inf) | (column("mean") == np.inf) | np.isnan(column("mean"))
-        self.minus_inf: Bools = infinite & ~self.nan & ~positive
-        """Only -inf, which masks hold on purpose."""
+        return self.bad & ~self.nan & ~positive
+
+    def _from_text(self, column: str, parse: Callable[[str], float], default: float) -> Floats:
+        if column not in self.table.objects:
+            return np.full(len(self), default)
+        return np.fromiter(map(parse, self.table.objects[column].tolist()), np.float64, len(self))
 
     def _column(self, op: str) -> Floats:
         values = self.table.values.get(op)
@@ -64,7 +164,7 @@ class TensorRows:
         return self.table.objects["shape"][row] if "shape" in self.table.objects else ""
 
     def size(self, row: int) -> int | None:
-        return math.prod(map(int, re.findall(r"\d+", self.shape(row)))) if self.shape(row) else None
+        return math.prod(dimensions(self.shape(row))) if self.shape(row) else None
 
     def is_additive_mask(self, row: int) -> bool:
         """Nothing but -inf and zeros."""
@@ -74,9 +174,7 @@ class TensorRows:
         return "max" in values and values["max"][row] == 0
 
     def place(self, row: int) -> tuple[Call, Side]:
-        match = _ACTIVATION.fullmatch(self.table.name[row])
-        module = match["module"] if match else self.table.name[row]
-        side: Side = "input" if match and match["side"] == "input" else "output"
+        module, side = self.places[row]
         return Call(self.key(row, "vpp_stage"), self.key(row, "micro_step"), module), side
 
     def rows_of(self, call: Call, side: Side) -> list[int]:
@@ -105,10 +203,16 @@ class TensorRows:
             return f"{' and '.join(counts)} in {size} values"
         return "NaN" if self.nan[row] else "Inf"
 
-    def evidence(self, row: int) -> dict[str, Any]:
+    def anomaly(self, row: int, op: str, name: str, message: str, phase: Phase, **evidence: Any) -> Anomaly:
+        """With this row as its evidence."""
         table = self.table
-        evidence = {"kind": table.kind, "row": table.name[row]}
-        for op, values in table.values.items():
-            value = float(values[row])
-            evidence[op] = value if math.isfinite(value) else str(value)
-        return evidence | {key: column[row] for key, column in table.objects.items()}
+        own = {"kind": table.kind, "row": table.name[row]}
+        own |= {"head": self.key(row, "head")} if "head" in table.keys else {}
+        own |= {
+            key: v[row] for key, v in table.values.items() if not (key in table.missing and table.missing[key][row])
+        }
+        own |= {key: column[row] for key, column in table.objects.items()}
+        micro_step = self.key(row, "micro_step") if "micro_step" in table.keys else None
+        return Anomaly(
+            name, message, phase, evidence=own | evidence, micro_step=micro_step, op=op, vpp_stage=self.stages[row]
+        )

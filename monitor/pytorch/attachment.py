@@ -42,6 +42,8 @@ class Attachment:
     def end_step(self, *, only_if_started: bool = False) -> None:
         end = partial(self._steps.end_by_hand, only_if_started=only_if_started)
         shield(end, partial(self.recorder.fail, PART))()
+        if not only_if_started:
+            self._steps.raise_if_stopped()
 
     def log(self, name: str, value: Any) -> None:
         if isinstance(value, torch.Tensor):
@@ -87,8 +89,8 @@ class Attachment:
             self._explain_missing_forward(self._forward)
         changed = self._reload() or self._rebuild_wanted
         changed |= self._context is not None and (recorder.finished or len(recorder.switched_off) != self._switched_off)
-        # Lazy modules take shape in the first step, and layers may be replaced at any time.
-        if not recorder.finished and (changed or self._steps_seen == 1 or recorder.step % 50 == 0):
+        now_and_then = self._steps_seen == 1 or recorder.step % 50 == 0  # lazy modules take shape in place
+        if not recorder.finished and (changed or now_and_then or self._parts.inventory.is_outdated()):
             inventory = Inventory(self._parts.inventory.models)
             if not inventory.same_as(self._parts.inventory):
                 self._parts.inventory, changed = inventory, True

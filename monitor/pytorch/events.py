@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from torch.optim import Optimizer
@@ -83,3 +84,11 @@ class Update:
     first: bool
     gradient_scale: Scale = 1.0
     """What the gradients are still multiplied by."""
+    number: int = 0
+    """The optimizer's place among the monitored ones, from 1."""
+
+    @cached_property
+    def groups(self) -> dict[int, dict[str, Any]]:
+        """By the id of each parameter that the optimizer holds, its group."""
+        groups = self.optimizer.param_groups if self.optimizer else []
+        return {id(parameter): group for group in groups for parameter in group["params"]}

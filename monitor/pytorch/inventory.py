@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 import torch
 from torch import nn
@@ -65,6 +66,16 @@ class Inventory:
         for stage, model in enumerate(models):
             for site in self._walk(model, stage, ""):
                 self._add(site)
+        self._members = self._list_members()
+
+    def is_outdated(self) -> bool:
+        """Whether a module or parameter was added, replaced or removed since the last call."""
+        earlier, self._members = self._members, self._list_members()
+        return self._members != earlier
+
+    def _list_members(self) -> list[int]:
+        tables = (table.values() for site in self.sites for table in (site.module._modules, site.module._parameters))
+        return list(map(id, chain.from_iterable(tables)))
 
     @property
     def device(self) -> torch.device:

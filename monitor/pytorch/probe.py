@@ -71,6 +71,9 @@ class Probe:
     def gradients_ready(self, update: Update) -> None:
         """Follows `before_update`; with a closure, it comes after each backward in it instead."""
 
+    def preview(self, update: Update, frame: Frame) -> None:
+        """Adds to `frame` the rows that it holds back until `after_update`, for a decision on the update."""
+
     def after_update(self, update: Update) -> None: ...
 
     def end_step(self) -> None:

@@ -12,13 +12,17 @@ from torch.optim import Optimizer
 
 from monitor.messages import logger
 from monitor.pytorch.events import Update
+from monitor.pytorch.gate import Gate
 from monitor.pytorch.hooks import Hook, shield, untraced
 from monitor.pytorch.inventory import Weight
 from monitor.pytorch.measure import fetch_scalar
 from monitor.pytorch.parts import parameter_ids
 from monitor.pytorch.probe import Context
 from monitor.pytorch.scaler import ScalerWatch, calling_scaler
+from monitor.recording.frame import Frame
 from monitor.recording.recorder import Recorder
+from monitor.recording.responder import TrainingStopped
+from monitor.records.incidents import Incident
 
 PART = "optimizer steps"
 _SCALED_KINDS = ("actv_grad", "histogram_actv_grad", "grad_unreduced")
@@ -52,6 +56,8 @@ class StepTracker:
         self._stepped: set[int] = set()
         self._updated: set[Weight] = set()
         self._has_new_gradients = False
+        self._gate = Gate(recorder)
+        self._stopped_by: Incident | None = None
         self._handles = [
             handle
             for optimizer in optimizers
@@ -89,11 +95,35 @@ class StepTracker:
             return
         if self._has_new_gradients or not (only_if_started or self._stepped):
             update = self._by_hand or self._start_update(None)
+            if not only_if_started:
+                self._screen(update)
             self._emit("after_update", update)
         self._close()
 
+    def raise_if_stopped(self) -> None:
+        """The one exception that we let into training, so it is raised outside every shield."""
+        incident, self._stopped_by = self._stopped_by, None
+        if incident:
+            raise TrainingStopped(incident)
+
     def _guard(self, callback: Callable[..., None]) -> Hook:
-        return untraced(shield(callback, partial(self._recorder.fail, PART)))
+        shielded = shield(callback, partial(self._recorder.fail, PART))
+
+        def guarded(*args: Any) -> None:
+            shielded(*args)
+            self.raise_if_stopped()
+
+        return untraced(guarded)
+
+    def _screen(self, update: Update) -> None:
+        def preview() -> Frame:
+            frame = Frame()
+            self._emit("preview", update, frame)
+            if self._context:
+                self._context.meter.send()
+            return frame
+
+        shield(self._gate.guard, partial(self._recorder.fail, "stop_on and skip_on"))(update.optimizer, preview)
 
     def _emit(self, event: str, *args: Any) -> None:
         if self._context and self._recorder.active:
@@ -119,6 +149,7 @@ class StepTracker:
         if not (has_closure or unknown_scaler):
             self._emit("gradients_ready", update)
             self._has_new_gradients = False
+            self._screen(update)
 
     def _start_update(self, optimizer: Optimizer | None) -> Update:
         self._recorder.note_training()
@@ -126,7 +157,8 @@ class StepTracker:
         weights = self._weights_of(optimizer, first) if self._recorder.active else []
         # A fused optimizer is handed gradients that are still scaled, and the scale.
         scale = getattr(optimizer, "grad_scale", None) if self._scaler else None
-        update = Update(optimizer, weights, first, 1.0 if scale is None else scale)
+        number = list(self._optimizers).index(id(optimizer)) + 1 if optimizer else 0
+        update = Update(optimizer, weights, first, 1.0 if scale is None else scale, number)
         self._updated.update(weights)
         self._emit("before_update", update)
         return update
@@ -148,6 +180,7 @@ class StepTracker:
             self._by_hand = self._start_update(None)
         for update, _ in self._open.values():
             self._emit("gradients_ready", update)
+            self._screen(update)
 
     def _after_optimizer_step(self, optimizer: Optimizer, _args: Any = None, _kwargs: Any = None) -> None:
         key = id(optimizer)
@@ -157,23 +190,26 @@ class StepTracker:
         if depth > 1:
             self._open[key] = (update, depth - 1)
             return
+        skipped = self._gate.release(optimizer)
         self._emit("after_update", update)
         self._has_new_gradients = False
         if self._recorder.active:
-            self._log_settings(optimizer)
+            self._log_settings(optimizer, skipped)
         self._stepped.add(key)
-        if len(self._stepped) == len(self._optimizers):
+        if len(self._stepped) == len(self._optimizers) or self._gate.stopping:
             self._close()
         else:
             self._recorder.seal()
 
-    def _log_settings(self, optimizer: Optimizer) -> None:
+    def _log_settings(self, optimizer: Optimizer, skipped: bool) -> None:
         scalars = self._recorder.frame.noticed_scalars
         groups = [(other, group) for other in self._optimizers.values() for group in other.param_groups]
         for index, (owner, group) in enumerate(groups):
             if owner is optimizer and group.get("lr") is not None:
                 scalars[f"lr/{index}" if index else "lr"].append(fetch_scalar(group["lr"]))
-        if self._scaler:
+        if skipped:
+            scalars["skipped"].append(1.0)
+        elif self._scaler:
             scalars["skipped"].append(self._scaler.overflowed(optimizer))
 
     def _skip(self, optimizer_id: int) -> None:
@@ -200,4 +236,7 @@ class StepTracker:
             self._context.meter.send()
         self._recorder.close_step(keep_open_frame=late)
         self.forget_step()
+        if self._gate.stopping:
+            self._gate.stopping = False
+            self._stopped_by = self._recorder.publisher.take_stop() if self._recorder.publisher else None
         self._after_step()

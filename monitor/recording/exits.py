@@ -5,12 +5,13 @@ from __future__ import annotations
 import atexit
 import multiprocessing.util
 import os
+import sys
 import weakref
 from typing import Protocol
 
 
 class Closable(Protocol):
-    def close(self) -> None: ...
+    def close(self, failure: BaseException | None = None) -> None: ...
 
     def abandon(self) -> None:
         """Stops without touching a file, a lock or a thread: they are the parent's."""
@@ -31,8 +32,10 @@ def close_at_exit(session: Closable) -> None:
 
 
 def _close_all() -> None:
+    # The interpreter leaves an exception that nothing caught here; so does a prompt, which goes on after it.
+    failure = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
     for session in reversed(list(_open)):
-        session.close()
+        session.close(failure)
 
 
 def _abandon_all() -> None:

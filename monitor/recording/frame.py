@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from typing import Any
 
 from monitor.recording.readings import Pending, Row
 from monitor.records.kinds import HISTOGRAM_PREFIX
@@ -18,6 +19,8 @@ class Frame:
         self.scalars: defaultdict[str, list[Scalar]] = defaultdict(list)
         self.noticed_scalars: defaultdict[str, list[Scalar]] = defaultdict(list)
         """Ours, such as the model's own loss; a name that the user logs replaces them."""
+        self.notes: dict[int, dict[str, Any]] = {}
+        """By micro-step."""
         self.first_micro_step: int | None = None
         self.started: float | None = None
         self.step: int | None = None

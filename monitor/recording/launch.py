@@ -15,11 +15,11 @@ from rich.filesize import decimal as size_text
 
 from monitor.config import Features, Settings
 from monitor.messages import InputError, logger
-from monitor.recording.resume import choose_directory, continued_run
-from monitor.recording.sinks import CsvSink, EventSink, Presentation, Sink
+from monitor.recording.resume import choose_directory, continued_run, continues_training
+from monitor.recording.sinks import CsvSink, EventSink, Presentation, Sink, alert_sink
 from monitor.recording.writer import Job, Writer
 from monitor.records.description import Description, Gap, write_description
-from monitor.records.incidents import Incident, write_incidents
+from monitor.records.incidents import Incident, Verdict, write_incidents
 from monitor.records.kinds import is_feature
 from monitor.records.table import StepRecord
 
@@ -35,6 +35,7 @@ class Launch:
             description = replace(description, launch=number)
             run_id = description.run_id or continued_run(self.directory, description) or description.launch_id
             self.description = replace(description, run_id=run_id)
+            self.continues_training = continues_training(self.directory, self.description)
             write_description(self.directory, self.description)
             write_incidents(self.directory, number, [])
         except OSError as error:
@@ -48,8 +49,10 @@ class Launch:
             self._sinks["CSV files"] = CsvSink(self.directory, number)
         if settings.format is None or "tensorboard" in settings.format:
             self._sinks["event files"] = EventSink(self.directory, every_kind=settings.format is not None)
-        self.incidents: Sequence[Incident] = ()
-        self._stored: tuple[Description, Sequence[Incident]] = (self.description, self.incidents)
+        if alerts := alert_sink(self.directory, settings, self.description):
+            self._sinks["alerts"] = alerts
+        self.verdict = Verdict([])
+        self._stored = (self.description, self.verdict)
         self._change_lock = threading.Lock()
         self._latest_step = description.first_step - 1
         self._first_unflushed = description.first_step
@@ -109,12 +112,13 @@ class Launch:
         for part, sink in self._sinks.items():
             self._attempt(part, sink.flush)
         self._first_unflushed = self._latest_step + 1
-        description, incidents = self.description, self.incidents
-        if incidents is not self._stored[1]:
-            self._attempt("incidents.json", partial(write_incidents, self.directory, description.launch, incidents))
+        description, verdict = self.description, self.verdict
+        if verdict is not self._stored[1]:
+            write = partial(write_incidents, self.directory, description.launch, verdict.incidents, verdict.unchecked)
+            self._attempt("incidents.json", write)
         if description is not self._stored[0]:
             self._attempt("run.json", partial(write_description, self.directory, description))
-        self._stored = (description, incidents)
+        self._stored = (description, verdict)
 
     def _close(self) -> None:
         for part, sink in self._sinks.items():

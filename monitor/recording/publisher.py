@@ -5,39 +5,34 @@ from __future__ import annotations
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from monitor.config import Settings
-from monitor.diagnosis import Diagnosis
 from monitor.messages import logger
 from monitor.recording.exits import close_at_exit
 from monitor.recording.frame import Frame, Scalar
+from monitor.recording.journal import Notes
 from monitor.recording.launch import Launch
+from monitor.recording.responder import Action, Extensions, Responder
 from monitor.recording.sinks import Presentation
 from monitor.recording.tables import ClosedStep, build_record
 from monitor.records.description import Description, Gap
-from monitor.records.incidents import Incident
+from monitor.records.incidents import Incident, Verdict
 from monitor.records.table import StepRecord
 
 HOLD_SECONDS = 0.5
 """A closed step waits for scalars that are logged after it, until the next step begins or for this long."""
 
-IncidentCallback = Callable[[Incident], object]
-
 
 class Publisher:
     """Holds nothing of the model, so that the writer thread keeps no model alive."""
 
-    def __init__(self, root: Path, settings: Settings, description: Description, callbacks: list[IncidentCallback]):
-        process = description.process
+    def __init__(self, root: Path, settings: Settings, description: Description, extensions: Extensions) -> None:
         self.style = Presentation(settings, description.modules)
-        self.diagnosis = Diagnosis(process.rank, process.host, process.world_size)
+        self.responder = Responder(settings, description.process, extensions, self.fail)
         self.latest: StepRecord | None = None
-        self.step_of_last_incident: int | None = None
         self._modules = description.modules
-        self._callbacks = callbacks
         self._held: deque[tuple[ClosedStep, Presentation]] = deque()
         self._lock = threading.RLock()
         self._failed: set[str] = set()
@@ -46,18 +41,35 @@ class Publisher:
         to_files = settings.format is None or set(settings.format) != {"api"}
         if to_files:
             self.launch = Launch(root, settings, description, self._tick)
+            self.responder.diagnosis.resumed = self.launch.continues_training
             close_at_exit(self)
         self.run_id = self.launch.description.run_id if self.launch else description.run_id or description.launch_id
 
     def continue_run(self, run_id: str, first_step: int, rules: dict[str, Any]) -> None:
         """Before the first record, makes this launch part of a checkpoint's run."""
         self.run_id = run_id or self.run_id
-        self.diagnosis.load_state_dict(rules)
+        self.responder.diagnosis.load_state_dict(rules)
         if self.launch:
             self.launch.describe(run_id=self.run_id, first_step=first_step)
 
     def restyle(self, settings: Settings) -> None:
         self.style = Presentation(settings, self._modules)
+        self.responder.retune(settings)
+
+    def rules_state(self) -> dict[str, Any]:
+        with self._lock:
+            self.publish(wait=True)
+            return self.responder.diagnosis.state_dict()
+
+    def decide(self, so_far: ClosedStep | None) -> Action | None:
+        with self._lock:
+            self.publish(wait=True)
+            return self.responder.decide(build_record(so_far) if so_far else None)
+
+    def take_stop(self) -> Incident | None:
+        """The incident to stop for, once it is on disk."""
+        self.flush()
+        return self.responder.take_stop()
 
     def hold(self, closed: ClosedStep) -> None:
         self._held.append((closed, self.style))
@@ -91,14 +103,15 @@ class Publisher:
                     frame.accepts_scalars = False
                     frame.rows.clear()
                 if record and "all rows" not in self._failed:
-                    self._publish(record, style)
+                    self._publish(record, closed.notes, style)
 
     def fail(self, part: str, error: Exception, step: int) -> None:
         """Says once that a part is switched off, and notes the gap in the run."""
         if part not in self._failed:
             self._failed.add(part)
             reason = f"{type(error).__name__}: {error}"
-            logger.warning("Recording of %s is switched off from step %d; training goes on. %s", part, step, reason)
+            what = part.replace("the", "The", 1) if part.startswith("the rule ") else f"Recording of {part}"
+            logger.warning("%s is switched off from step %d; training goes on. %s", what, step, reason)
             logger.debug("The fault in %s:", part, exc_info=error)
             self.add_gap(Gap(part, reason, step))
 
@@ -111,8 +124,10 @@ class Publisher:
         if self.launch and not self._closed:
             self.launch.flush()
 
-    def close(self) -> None:
+    def close(self, failure: BaseException | None = None) -> None:
         self.publish(wait=True)
+        if self.launch and failure and not self._closed:
+            self.launch.describe(failure=f"{type(failure).__name__}: {failure}"[:1000])
         if self.launch and not self._closed:
             self._closed = True
             self.launch.close()
@@ -135,27 +150,21 @@ class Publisher:
             finally:
                 self._lock.release()
 
-    def _publish(self, record: StepRecord, style: Presentation) -> None:
-        opened = self._diagnose(record)
+    def _publish(self, record: StepRecord, notes: Notes, style: Presentation) -> None:
+        opened = self._diagnose(record, notes)
         if self.latest is None or record.step != self.latest.step:
             self.latest = record
         if self.launch:
-            if self.diagnosis.incidents != list(self.launch.incidents):
-                self.launch.incidents = list(self.diagnosis.incidents)
+            verdict = Verdict(self.responder.diagnosis.incidents, self.responder.diagnosis.unchecked)
+            if verdict != self.launch.verdict:
+                self.launch.verdict = verdict
             self.launch.write(record, opened, style)
-        for incident in opened:
-            self.step_of_last_incident = record.step
-            logger.error("%s", incident)
-            for callback in self._callbacks:
-                try:
-                    callback(incident)
-                except Exception as error:
-                    logger.warning("An on_incident callback raised %r; training goes on.", error)
+        self.responder.announce(opened, record.step)
 
-    def _diagnose(self, record: StepRecord) -> list[Incident]:
+    def _diagnose(self, record: StepRecord, notes: Notes) -> list[Incident]:
         if "incidents" not in self._failed:
             try:
-                return self.diagnosis.observe(record)
+                return self.responder.observe(record, notes)
             except Exception as error:
                 self.fail("incidents", error, record.step)
         return []

@@ -95,6 +95,10 @@ class Row(NamedTuple):
 class UpdateDetail(NamedTuple):
     weight: Reading
     elements_per_sample: float
+    lr: float | Pending | None
+    optimizer: int
+    """Its place among the monitored optimizers, from 1; 0 where none holds the parameter."""
+    new_state: bool
 
 
 def many(kind: type[Tuple], *columns: Iterable[Any]) -> list[Tuple]:

@@ -17,12 +17,14 @@ from monitor.messages import InputError, logger
 from monitor.recording.frame import Frame, Scalar
 from monitor.recording.micro_steps import MicroSteps
 from monitor.recording.publisher import Publisher
+from monitor.recording.responder import Action
 from monitor.recording.schedule import Schedule
 from monitor.recording.tables import ClosedStep
 from monitor.records.description import Gap
 from monitor.records.kinds import is_feature
 
 MAX_ROWS_PER_STEP = 2_000_000
+STEPS_IN_DETAIL_AFTER_INCIDENT = 10
 
 
 class Recorder:
@@ -42,6 +44,7 @@ class Recorder:
         self.switched_off: set[str] = set()
         self._sealed: list[Frame] = []
         self._latest_forward = self.frame
+        self._note: dict[str, Any] = {}
         self._begun = False
         self._last_close = time.perf_counter()
         self._noticed: set[str] = set()
@@ -68,8 +71,11 @@ class Recorder:
         self._begun = True
         if self.publisher:
             self.publisher.publish()
-            if self.publisher.step_of_last_incident is not None:
-                self._schedule.look_closely_after(self.publisher.step_of_last_incident)
+            responder = self.publisher.responder
+            if responder.step_of_last_incident is not None:
+                self._schedule.look_closely_until(responder.step_of_last_incident + STEPS_IN_DETAIL_AFTER_INCIDENT)
+            if responder.diagnosis.wants_detail:
+                self._schedule.look_closely_until(self.step)
         self._decide()
 
     def note_training(self, micro_step: int | None = None, since: float | None = None) -> None:
@@ -80,6 +86,8 @@ class Recorder:
             frame.started = self._last_close if since is None else since
         if frame.first_micro_step is None:
             frame.first_micro_step = micro_step
+        if self._note and micro_step is not None:
+            frame.notes[micro_step], self._note = frame.notes.get(micro_step, {}) | self._note, {}
         if since is not None or self._latest_forward.step is not None:
             self._latest_forward = frame
         if self.active and len(frame) > MAX_ROWS_PER_STEP:
@@ -92,6 +100,19 @@ class Recorder:
                 frame.scalars[name].append(value)
         elif self.publisher and frame.step >= 0:
             self.publisher.add_scalar(frame, name, value)
+
+    def note(self, values: dict[str, Any]) -> None:
+        """For the micro-step whose forward or backward starts next."""
+        self._note |= values
+
+    def decide(self, gradients: Frame) -> Action | None:
+        """Whether the update that is about to happen should. This waits for the device."""
+        if self.publisher is None:
+            return None
+        frames = [*self._sealed, self.frame, gradients]
+        left_out = frozenset(kind for frame in frames for kind in frame.rows if is_feature(kind))
+        so_far = ClosedStep(self.step, frames, time.time(), left_out)
+        return self.publisher.decide(so_far if self._schedule.records(self.step) else None)
 
     def seal(self) -> None:
         self._sealed.append(self.frame)

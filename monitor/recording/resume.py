@@ -50,6 +50,14 @@ def continued_run(directory: Path, description: Description) -> str | None:
     return max(earlier, key=lambda other: other.started_at).run_id if earlier else None
 
 
+def continues_training(directory: Path, description: Description) -> bool:
+    """Whether an earlier launch of this run recorded steps before this one's first."""
+    if not description.first_step:
+        return False
+    others = _descriptions(other.path for other in _own_directories(directory.parent, description.process.rank))
+    return any(other.run_id == description.run_id and other.first_step < description.first_step for other in others)
+
+
 def _own_directories(root: Path, rank: int) -> list[RankDirectory]:
     return [directory for directory in rank_directories(root) if directory.rank == rank] if root.is_dir() else []
 

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from monitor.config import Features, Settings
 
-STEPS_IN_DETAIL_AFTER_INCIDENT = 10
-
 
 class Schedule:
     def __init__(self, settings: Settings, first_step: int, start_step: int | None) -> None:
@@ -33,5 +31,5 @@ class Schedule:
         self._remaining -= 1
         self._next_features = (step // self._interval + 1) * self._interval
 
-    def look_closely_after(self, step: int) -> None:
-        self._detail_until = step + STEPS_IN_DETAIL_AFTER_INCIDENT
+    def look_closely_until(self, step: int) -> None:
+        self._detail_until = max(self._detail_until, step)

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from monitor.recording.frame import Frame, Scalar
+from monitor.recording.journal import Notes
 from monitor.recording.readings import Origin, Pending, Reading, Row
 from monitor.records.histogram import LAST_BIN
 from monitor.records.kinds import HISTOGRAM_PREFIX, TENSOR_OPS, kind_of
@@ -37,16 +38,25 @@ class ClosedStep:
         self._unfinished = [source for source in self._unfinished if not source.ready()]
         return not self._unfinished
 
+    @property
+    def first_micro_step(self) -> int:
+        return min((f.first_micro_step for f in self.frames if f.first_micro_step is not None), default=0)
+
+    @property
+    def notes(self) -> Notes:
+        return {micro - self.first_micro_step: note for frame in self.frames for micro, note in frame.notes.items()}
+
 
 def build_record(closed: ClosedStep) -> StepRecord:
-    frames = closed.frames
-    first_micro_step = min((f.first_micro_step for f in frames if f.first_micro_step is not None), default=0)
+    frames, first_micro_step = closed.frames, closed.first_micro_step
     tables = {}
     with np.errstate(all="ignore"):
         for kind in dict.fromkeys(kind for frame in frames for kind in frame.rows):
             rows = list(chain.from_iterable(frame.rows.get(kind, ()) for frame in frames))
             if rows and kind not in closed.left_out:
                 tables[kind] = _table(kind, rows, closed.step, first_micro_step)
+        if (carried := tables.pop("grad_carried", None)) and (left := carried.values["norm"] != 0).any():
+            tables["grad_carried"] = carried.take(left)
         scalars = _scalars(frames)
         if closed.has_every_gradient and "grad_reduced" in tables:
             scalars.setdefault("grad_norm", float(np.linalg.norm(tables["grad_reduced"].values["norm"])))
@@ -65,10 +75,11 @@ def _scalars(frames: Sequence[Frame]) -> dict[str, float]:
             for name, values in getattr(frame, attribute).items():
                 found.setdefault(name, []).extend(values)
         merged |= found
-    return {
-        name: sum(v if isinstance(v, float) else float(v.result().item()) for v in values) / len(values)
-        for name, values in merged.items()
-    }
+    return {name: sum(map(_number, values)) / len(values) for name, values in merged.items()}
+
+
+def _number(value: Scalar) -> float:
+    return value if isinstance(value, float) else float(value.result().item())
 
 
 def _gather(readings: Sequence[Reading]) -> Any:
@@ -125,15 +136,18 @@ def _filled_bins(counts: Ints) -> Ints:
 
 
 def _whole_updates(block: Any, details: Sequence[Any]) -> Any:
-    """Scales each sample up to its tensor, and adds `ratio` and `sampled`."""
-    weights, factors = map(list, zip(*details, strict=True))
+    """Scales each sample up to its tensor, and adds the columns that follow the ops."""
+    weights, factors, rates, optimizers, new_states = map(list, zip(*details, strict=True))
     factor = np.array(factors)
     values = np.ma.getdata(block).astype(np.float64)
     values[:, _NORM] *= np.sqrt(factor)
     values[:, _GROWS_WITH_SIZE] = np.rint(values[:, _GROWS_WITH_SIZE] * factor[:, None])
     weight_norm = np.ma.getdata(_gather(weights))[:, _NORM]
-    whole = np.column_stack([values, values[:, _NORM] / weight_norm, factor > 1])
-    if not np.ma.isMaskedArray(block) and weight_norm.all():
+    lr, no_rate = [0.0 if rate is None else _number(rate) for rate in rates], [rate is None for rate in rates]
+    whole = np.column_stack([values, values[:, _NORM] / weight_norm, factor > 1, lr, optimizers, new_states])
+    if not np.ma.isMaskedArray(block) and weight_norm.all() and not any(no_rate):
         return whole
-    missing = np.column_stack([np.ma.getmaskarray(block), weight_norm == 0, np.zeros(len(factor), bool)])
-    return np.ma.array(whole, mask=missing)
+    known = np.zeros(len(factor), bool)
+    return np.ma.array(
+        whole, mask=np.column_stack([np.ma.getmaskarray(block), weight_norm == 0, known, no_rate, known, known])
+    )

@@ -23,7 +23,7 @@ TEXT_GUARD = "'"
 """Goes before text that a spreadsheet would run as a formula, and before text that starts with it."""
 
 _GUARDED_STARTS = ("=", "+", "-", "@", "\t", "\r", TEXT_GUARD)
-_OUR_TENSOR_VALUES = ("infs", "ratio", "sampled")
+_OUR_TENSOR_VALUES = ("infs", "ratio", "sampled", "lr", "optimizer", "new_state")
 
 
 @lru_cache(maxsize=2**16)

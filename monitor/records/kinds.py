@@ -8,7 +8,7 @@ from dataclasses import dataclass
 TENSOR_OPS = ("norm", "min", "max", "mean", "zeros", "nans", "infs")
 """What one pass over a tensor yields, in the order of a kernel's output row."""
 
-COUNT_OPS = frozenset({"nans", "infs", "sampled"})
+COUNT_OPS = frozenset({"nans", "infs", "sampled", "optimizer", "new_state"})
 KEY_COLUMNS = ("vpp_stage", "step", "micro_step", "call", "head")
 HISTOGRAM_PREFIX = "histogram_"
 
@@ -34,9 +34,10 @@ KINDS = {
     "actv_grad": Kind(keys=_PER_CALL),
     "grad_unreduced": Kind(),  # gains `micro_step` where each micro-batch is recorded
     "grad_reduced": Kind(),
+    "grad_carried": Kind(),
     "param_origin": Kind(),
     "param_updated": Kind(),
-    "update": Kind((*TENSOR_OPS, "ratio", "sampled")),
+    "update": Kind((*TENSOR_OPS, "ratio", "sampled", "lr", "optimizer", "new_state")),
     "buffer": Kind(),
     "other": Kind(),  # msprobe's name for momentum-gradient agreement
     "cc": Kind(),  # the communication rows in msprobe's `other` files
@@ -47,6 +48,7 @@ KINDS = {
     "attention_head": Kind(_ATTENTION, (*_PER_CALL, "head"), ".attention"),
     "moe_router_weight_hook": Kind(("router_weight_similarity",), suffix=".moe_router"),
     "moe_router_logit_hook": Kind(("per_token_expert_entropy",), _PER_CALL, ".moe_router"),
+    "expert_load": Kind(("load", "tokens")),
     "adhoc": Kind(keys=("call",)),
     "scalars": Kind(("value",)),
 }

@@ -129,7 +129,7 @@ def test_an_unusable_output_directory(tmp_path):
 def test_msprobes_own_configs_load(samples, sample):
     with pytest.warns(TrainerMonWarning, match="no effect") as caught:
         TrainerMon(samples / sample / "monitor_config.json")
-    assert len(caught) == 2
+    assert len(caught) == 1
 
 
 @pytest.mark.slow

@@ -93,8 +93,13 @@ def test_masks_are_silent_until_a_row_is_fully_masked(recording, bad_step):
 @pytest.mark.parametrize("sign", [1, -1])
 def test_a_half_precision_overflow_of_either_sign(recording, sign):
     model = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.Linear(8, 2)).half()
-    nn.init.uniform_(model[0].weight, 2, 3)
-    found = diagnose(recording, model, lambda step: model(batch(step, 3, sign * 6e4).half()).float().mean())
+
+    def loss_of(step):
+        if step == 3:
+            model[0].weight.data[0] = sign * 3e4
+        return model(batch(step).half()).float().mean()
+
+    found = diagnose(recording, model, loss_of)
     assert found == [(3, "forward", "0")]
 
 
@@ -148,7 +153,7 @@ def test_adams_eps_is_zero_in_half_precision(recording):
 def test_running_statistics_that_overflow(recording):
     model = nn.Sequential(nn.BatchNorm1d(8), nn.Linear(8, 2))
     found = diagnose(recording, model, lambda step: model(batch(step, 2, 1e20)).mean())
-    assert found == [(2, "forward", "0.running_var")]
+    assert found == [(2, "data", "0.running_var")]
 
 
 def test_buffers_and_parameters_that_are_infinite_on_purpose(recording):
@@ -176,8 +181,10 @@ def test_a_forward_overflow_is_reported_though_the_scaler_skips_it(recording):
     model = mlp()
 
     def loss_of(step):
+        if step == 3:
+            model[0].weight.data[0] = 3e4
         with torch.autocast("cpu", torch.float16):
-            return model(batch(step, 3, 1e7)).float().mean()
+            return model(batch(step)).float().mean()
 
     assert diagnose(recording, model, loss_of, scaler=torch.amp.GradScaler("cpu", 8.0)) == [(3, "forward", "0")]
 
@@ -188,6 +195,7 @@ def test_with_only_gradients_recorded_the_parameter_is_named(recording):
     optimizer = sgd(model)
     monitor = recording.start(model, optimizer, config)
     train(model, optimizer, 2)
+    optimizer.zero_grad()
     model(batch(0, 0)).sum().backward()
     optimizer.step()
     assert [(i.step, i.phase, i.name) for i in monitor.incidents] == [(2, "backward", "2.weight")]

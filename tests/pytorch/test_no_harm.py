@@ -284,7 +284,11 @@ def test_training_goes_on_after_an_exception_in_the_forward_or_the_backward(reco
     assert len(run.stats("actv", steps=2)) == 8
 
 
-@pytest.mark.parametrize("probe", [probe for probe in PROBES if probe.part != "routers"], ids=lambda probe: probe.part)
+@pytest.mark.parametrize(
+    "probe",
+    [probe for probe in PROBES if probe.part not in ("routers", "the load of experts")],
+    ids=lambda probe: probe.part,
+)
 def test_a_probe_that_fails_is_switched_off_alone(recording, monkeypatch, caplog, probe):
     def fail(*_):
         raise RuntimeError("planted")

@@ -229,6 +229,7 @@ def test_rolling_back_within_one_process(recording):
     monitor = recording.start(model, optimizer)
     train(model, optimizer, 2)
     state, weights = monitor.state_dict(), {name: value.clone() for name, value in model.state_dict().items()}
+    optimizer.zero_grad()
     model(torch.full((5, 8), torch.nan)).sum().backward()
     optimizer.step()
     model.load_state_dict(weights), monitor.load_state_dict(state)

@@ -3,6 +3,8 @@
 from monitor.pytorch.probe import Probe
 from monitor.pytorch.probes.activations import Activations
 from monitor.pytorch.probes.attention import Attention
+from monitor.pytorch.probes.carried import CarriedGradients
+from monitor.pytorch.probes.experts import ExpertLoad
 from monitor.pytorch.probes.gradients import Gradients
 from monitor.pytorch.probes.loss import ModelLoss
 from monitor.pytorch.probes.optimizer_state import AdamRatio, MomentumAgreement, OptimizerState
@@ -16,10 +18,12 @@ PROBES: tuple[type[Probe], ...] = (
     ModelLoss,
     Attention,
     Routers,
+    ExpertLoad,
     ExecutionOrder,
     ModuleStructure,
     CallStacks,
     Gradients,
+    CarriedGradients,
     MomentumAgreement,
     Spectrum,
     Parameters,

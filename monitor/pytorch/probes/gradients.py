@@ -17,6 +17,7 @@ from monitor.pytorch.inventory import Weight
 from monitor.pytorch.measure import Scale
 from monitor.pytorch.probe import Context, Probe, add_rows
 from monitor.pytorch.process import is_distributed
+from monitor.recording.frame import Frame
 from monitor.recording.readings import UNKNOWN, Origin, Reading, Row
 
 
@@ -99,6 +100,12 @@ class Gradients(Probe):
         tracks, has_main = (self._tracks[weight] for weight in update.weights), self.context.main_gradient_of
         unread = [track for track in tracks if track.reduced is None or has_main(track.weight) is not None]
         self._read_reduced(unread, update.gradient_scale)
+
+    def preview(self, update: Update, frame: Frame) -> None:
+        held = [weight for weight in update.weights if id(weight.parameter) in update.groups or not update.groups]
+        tracks = [self._tracks[weight] for weight in held]
+        frame.rows["grad_unreduced"] += [track.local for track in reversed(tracks) if track.local]
+        frame.rows["grad_reduced"] += [track.reduced for track in tracks if track.reduced]
 
     def after_update(self, update: Update) -> None:
         frame = self.recorder.frame

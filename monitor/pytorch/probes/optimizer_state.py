@@ -93,7 +93,7 @@ class AdamRatio(Probe):
     def after_update(self, update: Update) -> None:
         if update.optimizer is None or not (self.recorder.features_due or self.features.adam_ratio_every_step):
             return
-        groups = {id(parameter): group for group in update.optimizer.param_groups for parameter in group["params"]}
+        groups = update.groups
         histogram = self.recorder.features_due and self.recorder.settings.histograms is not False
         for weight in update.weights:
             for kind, values in _adam_terms(_state(update, weight), groups.get(id(weight.parameter), {})).items():

@@ -2,14 +2,23 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from monitor.pytorch.events import Update
 from monitor.pytorch.inventory import Weight
+from monitor.pytorch.measure import fetch_scalar
 from monitor.pytorch.probe import Context, Probe, add_row, add_rows
 from monitor.recording.readings import Origin, Reading, Row, UpdateDetail
 from monitor.stats.sampling import UPDATE_EXACT_UP_TO, update_sample
+
+
+def _with_rate(update: Update) -> list[dict[str, Any]]:
+    return [
+        group for group in (update.optimizer.param_groups if update.optimizer else ()) if group.get("lr") is not None
+    ]
 
 
 class Parameters(Probe):
@@ -18,6 +27,7 @@ class Parameters(Probe):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._before: dict[Weight, tuple[Reading, Tensor]] = {}
+        self._stateless: set[Weight] = set()
         self._samples: dict[tuple[torch.Size, torch.device], tuple[int, Tensor]] = {}
 
     def wanted(self) -> bool:
@@ -30,6 +40,8 @@ class Parameters(Probe):
         if self.features.parameters:
             add_rows(self.recorder.frame, "param_origin", rows.values())
         if self.features.updates:
+            state = update.optimizer.state if update.optimizer else {}
+            self._stateless = {weight for weight in update.weights if not state.get(weight.parameter)}
             # Backwards, since the last that were read are still in the cache.
             for weight, row in reversed(rows.items()):
                 if weight.parameter.layout is torch.strided:
@@ -45,10 +57,19 @@ class Parameters(Probe):
         earlier = [(weight, *self._before.pop(weight)) for weight in update.weights if weight in self._before]
         earlier = [entry for entry in earlier if entry[1].shape == entry[0].parameter.shape]
         changes = [torch.sub(self._sample(weight.parameter), old, out=old) for weight, _, old in earlier]
+        state, groups = update.optimizer.state if update.optimizer else {}, update.groups
+        rates = {id(group): fetch_scalar(group["lr"]) for group in _with_rate(update)}
         for (weight, before, old), change in zip(earlier, self.meter.measure_each(changes), strict=True):
             if change:
                 reading = Reading(change.source, change.row, before.shape, before.dtype)
-                detail = UpdateDetail(before, weight.parameter.numel() / old.numel() if old.numel() else 1.0)
+                parameter, group = weight.parameter, groups.get(id(weight.parameter))
+                detail = UpdateDetail(
+                    before,
+                    parameter.numel() / old.numel() if old.numel() else 1.0,
+                    rates.get(id(group)),
+                    0 if group is None else update.number,
+                    weight in self._stateless and bool(state.get(parameter)),
+                )
                 frame.rows["update"].append(Row(weight.origin, weight.name, reading, detail))
 
     def _sample(self, values: Tensor) -> Tensor:

@@ -1,0 +1,118 @@
+"""Attention logits that grow until each query sees a single key.
+
+Pretrained models have such heads from the start, and work well, so a head is judged against its own past.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from monitor.diagnosis.anomaly import Anomaly
+from monitor.diagnosis.memory import Trail, onset, padded
+from monitor.diagnosis.rule import SHOCKS, Factor, Fraction, Options, Rule
+from monitor.diagnosis.step import Step
+from monitor.records.table import Bools, Floats
+
+_KIND = "attention_head"
+_ORDINARY_LOGIT = 10
+_ONE_HOT = 0.05
+_ADVICE = "Normalise q and k, or cap the logits; check the 1/sqrt(d) scale; lower the learning rate."
+
+
+class AttentionOptions(Options):
+    max_logit: Factor = 100
+    """The head's largest logit must pass this..."""
+    growth: Factor = 5
+    """...and be this many times its first..."""
+    entropy: Fraction = 0.4
+    """...and its entropy be below this part of its first."""
+
+
+class AttentionCollapse(Rule[AttentionOptions]):
+    name = "attention_collapse"
+    Settings = AttentionOptions
+    needs = ((_KIND, "attention_hook"),)
+    follows = SHOCKS
+    relapse = 1000
+    remembers = ("_trail", "_first_logit", "_first_entropy", "_alarm_at")
+
+    def __init__(self, options: AttentionOptions) -> None:
+        super().__init__(options)
+        self._trail = Trail()
+        self._first_logit, self._first_entropy = np.zeros(0), np.zeros(0)
+        self._alarm_at = np.zeros(0)
+        """The sizes of activations at which the logits may have become dangerous."""
+
+    def check(self, step: Step) -> Iterator[Anomaly]:
+        self.wants_detail = False
+        if step.rows(_KIND):
+            yield from self._heads(step)
+        elif step.rows("attention_hook") and not len(self._trail.steps):
+            yield from self._layers(step)
+        elif len(self._alarm_at) and step.rows("actv"):
+            sizes = step.dense("actv", "rms")
+            self.wants_detail = bool((sizes > padded(self._alarm_at, len(sizes))).any())
+
+    def _heads(self, step: Step) -> Iterator[Anomaly]:
+        options, logit, entropy = self.options, step.dense(_KIND, "max_logit"), step.dense(_KIND, "entropy")
+        self._trail.add(step.number, np.log(np.maximum(logit, _ORDINARY_LOGIT)))
+        new = np.isnan(first_logit := padded(self._first_logit, len(logit)))
+        self._first_logit = np.where(new, np.maximum(logit, 1), first_logit)
+        self._first_entropy = np.where(new, entropy, padded(self._first_entropy, len(logit)))
+        limit = np.maximum(options.max_logit, options.growth * self._first_logit)
+        collapsed = (logit > limit) & (entropy < options.entropy * self._first_entropy)
+        collapsed |= self._in_saturated_layer(step, logit, entropy)
+        self._watch(step, logit / limit)
+        if not collapsed.any():
+            return
+        slot = int(np.where(collapsed, logit / limit, -1).argmax())
+        (rows, row), (_, name, head) = step.row_of(_KIND, slot), step.labels(_KIND)[slot]
+        steps, logits = self._trail.of(slot)
+        if logit[slot] > limit[slot]:
+            began = onset(steps, logits)[0] if len(steps) else step.number
+            past = f" At step {steps[0] if len(steps) else began:.0f} they were {self._first_logit[slot]:.3g} and "
+            past += f"{self._first_entropy[slot]:.3g}."
+        else:
+            began, past = int(steps[0]), " All heads of the layer have been so from the start."
+        message = (
+            f"Head {head} has collapsed: its largest logit is {logit[slot]:.3g} and its entropy {entropy[slot]:.3g}."
+        )
+        found = rows.anomaly(row, "max_logit", name, message + past, "forward", collapsed_heads=int(collapsed.sum()))
+        yield replace(found, step=began, advice=_ADVICE, micro_step=None)
+
+    def _in_saturated_layer(self, step: Step, logit: Floats, entropy: Floats) -> Bools:
+        saturated = (logit > self.options.max_logit) & (np.fmax(entropy, self._first_entropy) < 4 * _ONE_HOT)
+        if saturated.any():
+            layers = np.unique([f"{stage}:{name}" for stage, name, _ in step.labels(_KIND)], return_inverse=True)[1]
+            saturated &= (np.bincount(layers, ~saturated) == 0)[layers]
+        return saturated
+
+    def _watch(self, step: Step, nearness: Floats) -> None:
+        """Between samples, the activations of an attention module stand in: logits go with their square."""
+        rows, nearest = step.rows("actv"), dict[tuple[int, str], float]()
+        for (stage, name, _), near in zip(step.labels(_KIND), nearness.tolist(), strict=True):
+            nearest[stage, name] = max(nearest.get((stage, name), 0), near if near > 0 else 0)
+        if rows is None:
+            return
+        sizes = step.dense("actv", "rms")
+        self._alarm_at = np.full(len(sizes), np.nan)
+        for row, (module, side) in enumerate(rows.places):
+            stage = rows.stages[row]
+            near = nearest.get((stage, module.rpartition(".")[0]), 0) if side == "output" else 0
+            if 0 < near < 1:
+                slot = rows.slots[row]
+                self._alarm_at[slot] = sizes[slot] * max((0.25 / near) ** 0.5, 1.25) or np.nan
+
+    def _layers(self, step: Step) -> Iterator[Anomaly]:
+        """msprobe records the entropy of one head, and no logits."""
+        entropy = step.dense("attention_hook", "entropy")
+        first = padded(self._first_entropy, len(entropy))
+        self._first_entropy = np.where(np.isnan(first), entropy, first)
+        if (collapsed := (entropy < _ONE_HOT) & (first > 10 * _ONE_HOT)).any():
+            slot = int(collapsed.argmax())
+            rows, row = step.row_of("attention_hook", slot)
+            message = f"Its attention has collapsed: the entropy fell from {first[slot]:.3g} to {entropy[slot]:.3g}."
+            yield replace(rows.anomaly(row, "entropy", rows.table.name[row], message, "forward"), advice=_ADVICE)

@@ -1,0 +1,77 @@
+"""A rectifier that lets almost nothing through."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from monitor.diagnosis.anomaly import Anomaly
+from monitor.diagnosis.memory import Streaks
+from monitor.diagnosis.rule import SHOCKS, Fraction, Options, Rule, Steps
+from monitor.diagnosis.step import Step, module_of
+from monitor.diagnosis.tensor_rows import TensorRows
+
+_ADVICE = "Check the bias and the initialisation of the layer before it, and lower the learning rate."
+
+
+class DeadLayerOptions(Options):
+    fraction: Fraction = 0.9
+    """Of the rectifier's outputs, and of the gradient of the layer before it, that are zero."""
+    patience: Steps = 8
+    """Steps in a row."""
+
+
+class DeadLayer(Rule[DeadLayerOptions]):
+    name = "dead_layer"
+    Settings = DeadLayerOptions
+    needs = (("actv.zeros",), ("actv.mean",))
+    follows = SHOCKS
+    remembers = ("_streaks",)
+
+    def __init__(self, options: DeadLayerOptions) -> None:
+        super().__init__(options)
+        self._streaks = Streaks()
+
+    def check(self, step: Step) -> Iterator[Anomaly]:
+        rows = step.rows("actv")
+        if rows is None or not rows.sound or step.skipped:
+            return
+        zeros = rows["zeros"]
+        # Negative values in one row and zeros in the next: a rectifier lies between, as a module or as a function.
+        silenced = (zeros[1:] >= self.options.fraction) & (zeros[:-1] < 0.5) & (rows["mean"] < -0.5 * rows.rms)[:-1]
+        dead = [row for row in (np.flatnonzero(silenced & rows.is_signal[1:]) + 1).tolist() if self._is_dead(step, row)]
+        failed, passed = np.zeros((2, len(step.labels("actv"))), bool)
+        passed[rows.slots[zeros < self.options.fraction]] = True
+        failed[rows.slots[dead]] = True
+        failed &= ~passed
+        self._streaks.add(step.number, failed, ~failed & (step.dense("actv", "zeros") >= 0))
+        for began, slots in self._streaks.groups(failed, self.options.patience):
+            row = next(row for row in dead if rows.slots[row] in slots)
+            module, side = rows.places[row]
+            name = module if side == "output" else rows.places[row - 1][0]
+            message = (
+                f"It is dead: {zeros[row]:.1%} of {rows.table.name[row]} is zero, since the values before the "
+                f"rectifier are negative (mean {rows['mean'][row - 1]:.3g}). No gradient passes those units."
+            )
+            yield replace(rows.anomaly(row, "zeros", name, message, "forward"), step=began, advice=_ADVICE)
+
+    def _is_dead(self, step: Step, row: int) -> bool:
+        """In a layer that is merely sparse other units fire for each input, and its gradient is dense."""
+        rows, gradients = step.rows("actv"), step.rows("grad_reduced")
+        assert rows is not None
+        owners = _owners(gradients)
+        if rows.places[row][1] == "output" and rows.places[row][0] in owners:  # zero weights, as LoRA starts with
+            return False
+        before = next((module for module, _ in rows.places[row - 1 :: -1][:4] if module in owners), None)
+        if gradients is None or before is None:
+            return bool(rows["zeros"][row] > 0.999)
+        return bool((gradients["zeros"][owners[before]] >= 0.9 * self.options.fraction).all())
+
+
+def _owners(gradients: TensorRows | None) -> dict[str, list[int]]:
+    owners: dict[str, list[int]] = {}
+    for row, name in enumerate(gradients.table.name if gradients else ()):
+        owners.setdefault(module_of(name), []).append(row)
+    return owners

@@ -1,0 +1,127 @@
+"""A loss that has climbed and stays up, however slowly it came."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from statistics import median
+from typing import Any
+
+import numpy as np
+
+from monitor.diagnosis.anomaly import Anomaly
+from monitor.diagnosis.memory import Trail, onset, padded
+from monitor.diagnosis.rule import SHOCKS, Factor, Options, Rule
+from monitor.diagnosis.step import Step, total
+from monitor.diagnosis.values import plain
+
+_WINDOW = 15
+_FIRST_WINDOW = 7
+_ADVICE = "Go back to a checkpoint from before it began, and lower the learning rate or warm it up."
+
+
+class DivergenceOptions(Options):
+    factor: Factor = 1.5
+    """The loss's median over 15 steps against its lowest. It must also have given back a fifth of its highest."""
+
+
+class Divergence(Rule[DivergenceOptions]):
+    """Harder data raises the loss too, so the gradients, updates or activations must have grown with it."""
+
+    name = "divergence"
+    Settings = DivergenceOptions
+    needs = (("scalars.loss", "grad_reduced.norm"),)
+    follows = SHOCKS | {"attention_collapse", "rank_collapse", "router_collapse", "dead_layer", "overflow_risk"}
+    remembers = ("_recent", "_first", "_best", "_peak", "_trail", "_sizes", "_first_update", "_rivals", "_count")
+
+    def __init__(self, options: DivergenceOptions) -> None:
+        super().__init__(options)
+        self._recent: list[list[float]] = []
+        """Loss, gradient norm and update norm of the last steps."""
+        self._first: list[float] = []
+        self._best: list[float] = []
+        """The medians of `_recent` when that of the loss was lowest."""
+        self._peak = 0.0
+        self._trail = Trail()
+        self._sizes = np.zeros(0)
+        """The activations' at that time."""
+        self._first_update: dict[str, Any] | None = None
+        self._rivals = False
+        self._count = 0
+
+    def check(self, step: Step) -> Iterator[Anomaly]:
+        if len(self._recent) < _FIRST_WINDOW or not all(map(math.isfinite, self._recent[-1])):
+            return
+        now = self._medians()
+        found = self._from_the_start(now) if self._count < 4 * _WINDOW else None
+        if found := found or (self._climb(step, now) if self._best else None):
+            yield replace(found, advice=_ADVICE, severity="error")
+
+    def learn(self, step: Step) -> None:
+        loss = step.scalar("loss")
+        values = [loss or 0.0, step.gradient_norm or 0.0, total(step.dense("update", "norm"))]
+        if step.skipped or not all(map(math.isfinite, values)) or (loss is None and self._peak):
+            return
+        self._rivals = self._rivals or values[0] < 0 or step.takes_turns
+        self._recent = [*self._recent[1 - _WINDOW :], values]
+        self._count += 1
+        if self._count == 1:
+            self._first, self._peak = values, values[0]
+        if self._first_update is None and self._count < _FIRST_WINDOW:
+            self._first_update = _oversized_update(step)
+        if len(self._recent) == _WINDOW:
+            now = self._medians()
+            if self._count % 3 == 0:
+                self._trail.add(step.number - _WINDOW // 2, np.log(np.maximum(now, 1e-300)))
+            if not self._best or (now[0] < self._best[0] if self._peak else self._count < 4 * _WINDOW):
+                self._peak = self._peak if self._best else max(self._peak, now[0])
+                self._best, self._sizes = now, step.dense("actv", "rms")
+
+    def _medians(self) -> list[float]:
+        return [median(column) for column in zip(*self._recent, strict=True)]
+
+    def _from_the_start(self, now: list[float]) -> Anomaly | None:
+        first, lowest = self._first[0], min(values[0] for values in self._recent[-_FIRST_WINDOW + 1 :])
+        if self._first_update is None or self._rivals or not (now[0] > 2 * first and lowest > 1.3 * first > 0):
+            return None
+        found = Anomaly(**self._first_update)
+        return replace(found, message=f"The loss rose from {first:.4g} to about {now[0]:.4g}. {found.message}")
+
+    def _climb(self, step: Step, now: list[float]) -> Anomaly | None:
+        best, has_loss = self._best, self._peak > 0 and not self._rivals
+        if has_loss:
+            if now[0] < self.options.factor * best[0] or now[0] - best[0] < 0.2 * self._peak:
+                return None
+        elif not now[1] > 1000 * max(best[1], self._first[1]) > 0:
+            return None
+        rows, sizes = step.rows("actv"), step.dense("actv", "rms")
+        growth = np.nan_to_num(sizes / padded(self._sizes, len(sizes)), posinf=0)[rows.slots] if rows else np.zeros(1)
+        unstable = now[1] > 3 * best[1] > 0 or now[2] > 3 * best[2] > 0 or growth.max() > 5
+        if has_loss and not (unstable or now[0] > 3 * self._peak):
+            return None
+        which, label = (0, "loss") if has_loss else (1, "gradient norm")
+        message = f"The {label} has climbed from {best[which]:.4g} to {now[which]:.4g}, and stays up."
+        began = step.number
+        if len(self._trail.steps):
+            steps, values = self._trail.of(which)
+            began = onset(np.append(steps, step.number), np.append(values, math.log(now[which])))[0]
+        if rows is None or growth.max() < 3:
+            evidence = {"kind": "scalars", "row": "loss" if has_loss else "grad_norm", "value": now[which]}
+            return Anomaly("loss", message, "loss", evidence=evidence, step=began, op="value")
+        row = int((growth > max(3 * 0.99, growth.max() ** 0.5)).argmax())
+        module = rows.places[row][0]
+        message += f" The first tensor that grew with it is {rows.table.name[row]}, {growth[row]:.3g}-fold."
+        return replace(rows.anomaly(row, "norm", module, message, "forward"), step=began, micro_step=None)
+
+
+def _oversized_update(step: Step) -> dict[str, Any] | None:
+    rows = step.rows("update")
+    if rows is None:
+        return None
+    ratio = np.where(rows.elements >= np.median(rows.elements), np.nan_to_num(rows["ratio"]), 0)
+    if np.count_nonzero(ratio > 0.2) <= 0.25 * len(rows):
+        return None
+    row = int((ratio > 0.5 * ratio.max()).argmax())
+    message = f"Already its update was {ratio[row]:.2g} of the weight's norm."
+    return plain(vars(replace(rows.anomaly(row, "ratio", rows.table.name[row], message, "update"), step=step.number)))

@@ -1,0 +1,42 @@
+"""Carries out `skip_on` and `stop_on`. An optimizer passes over a parameter with no gradient, so we hide them all."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from monitor.recording.frame import Frame
+from monitor.recording.recorder import Recorder
+
+
+class Gate:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._hidden: dict[int, dict[Tensor, Tensor]] = {}
+        self.stopping = False
+
+    def guard(self, optimizer: Optimizer | None, preview: Callable[[], Frame]) -> None:
+        """Before the update; with a closure, after each backward in it. `preview` gives the gradients' rows."""
+        settings = self._recorder.settings
+        if not (settings.stop_on or settings.skip_on):
+            return
+        if id(optimizer) not in self._hidden:
+            action = self._recorder.decide(preview())
+            self.stopping |= action == "stop"
+            if action is None:
+                return
+        if optimizer is not None:
+            hidden = self._hidden.setdefault(id(optimizer), {})
+            for group in optimizer.param_groups:
+                for parameter in group["params"]:
+                    if parameter.grad is not None:
+                        hidden[parameter], parameter.grad = parameter.grad, None
+
+    def release(self, optimizer: Optimizer) -> bool:
+        """Gives the gradients back. True if the update was skipped."""
+        hidden = self._hidden.pop(id(optimizer), None)
+        for parameter, gradient in (hidden or {}).items():
+            parameter.grad = gradient
+        return hidden is not None
