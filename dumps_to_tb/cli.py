@@ -16,9 +16,10 @@ from dumps_to_tb.anomalies import analyse
 from dumps_to_tb.console import plain_messages, print_result, say
 from dumps_to_tb.csv2tb import convert, pick_run
 from dumps_to_tb.diff import DEFAULT_RTOL, Tolerance, compare_runs
-from dumps_to_tb.report import diagnose
+from dumps_to_tb.report import diagnose, to_json, to_text, write_page
 from dumps_to_tb.selection import choose, choose_two, listed, runs_at
 from dumps_to_tb.text import counted, printable, strict_json
+from dumps_to_tb.verdicts import Rules
 from dumps_to_tb.watch import Watcher, run_command
 from dumps_to_tb.workers import usable_cores
 from monitor.messages import InputError, warn
@@ -50,17 +51,25 @@ def _commands() -> None:
 def report(
     directory: Directory,
     as_json: AsJson = False,
+    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write one page with charts.")] = None,
+    replay: Annotated[
+        bool, typer.Option("--replay", help="Run the rules over the stored rows, though the job stored its incidents.")
+    ] = False,
+    config: Annotated[Path | None, typer.Option(metavar="FILE", help="Replay with this config's rules.")] = None,
     run_id: RunId = None,
     launch: LaunchId = None,
 ) -> None:
     """Say what went wrong in a run, and where. Exits with 0 for no incident, 1 for any, 2 for bad input."""
     with plain_messages():
-        runs = runs_at(directory)
-        verdict = diagnose(choose(runs, run_id, launch))
+        rules, runs = Rules.of(config) if replay or config else None, runs_at(directory)
+        found = diagnose(choose(runs, run_id, launch), rules)
+        if html:
+            write_page(found, html)
+            say(f"Wrote {html}.")
         if len(runs) > 1 and run_id is None and launch is None:
             warn(f"This is the newest run. --run-id picks another: {listed([run.run_id for run in runs[1:]])}.")
-    print_result(verdict.to_json() if as_json else verdict.to_text())
-    raise typer.Exit(1 if verdict.incidents else 0)
+    print_result(to_json(found) if as_json else to_text(found))
+    raise typer.Exit(1 if found.verdict.incidents else 0)
 
 
 @app.command()

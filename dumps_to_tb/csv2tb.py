@@ -18,6 +18,7 @@ from dumps_to_tb.file_access import Streaming
 from dumps_to_tb.history import History
 from dumps_to_tb.selection import choose, known_kind, listed, runs_at
 from dumps_to_tb.sources import reading
+from dumps_to_tb.verdicts import run_verdict
 from dumps_to_tb.workers import Workers
 from monitor.messages import InputError, warn
 from monitor.records.event_writer import encode_incidents, encode_table
@@ -171,6 +172,6 @@ def _rows(task: _Task) -> Iterator[tuple[int, bytes]]:
 
 
 def _incidents(task: _Task) -> Iterator[tuple[int, bytes]]:
-    found = task.history.incidents()
+    found = run_verdict([task.history]).incidents
     for step in sorted({incident.step for incident in found}):
         yield step, encode_incidents(incident for incident in found if incident.step == step)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 import pickle
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
@@ -13,14 +13,14 @@ from operator import itemgetter
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
 from dumps_to_tb.discovery import Launch, RunFiles, is_inside
 from dumps_to_tb.file_access import FileAccess
 from dumps_to_tb.sources import Source, list_sources
 from dumps_to_tb.tables import by_step, concatenate, settled, split_steps
-from monitor.diagnosis import Diagnosis
 from monitor.records.event_reader import HEADLINE, EventReader
-from monitor.records.incidents import Incident, read_incidents
+from monitor.records.incidents import Incident, Verdict, read_verdict
 from monitor.records.kinds import HISTOGRAM_PREFIX
 from monitor.records.layout import launch_file
 from monitor.records.msprobe_rows import COMMUNICATION
@@ -36,7 +36,7 @@ class History:
     def __init__(self, files: RunFiles, rank: int, access: FileAccess) -> None:
         self.rank = rank
         self.launches = [launch for launch in files.launches if launch.directory.rank == rank]
-        self._world_size = max(files.ranks) + 1
+        self.world_size = max(files.ranks) + 1
         self._boundary = files.boundary
         self._access = access
         self._listings: dict[Path, list[Source]] = {}
@@ -76,47 +76,52 @@ class History:
 
         return heapq.merge(*map(standing, range(len(self.launches))), key=itemgetter(0))
 
+    def rows(self, kind: str, names: Set[str], steps: Sequence[range]) -> Table | None:
+        """The rows of `table` that have one of the names, from the files that may hold any of the steps."""
+        tables = []
+        for index, launch in enumerate(self.launches):
+            sources = [
+                source
+                for source in self.sources(launch, kind)
+                if not source.steps or any(r.start <= source.steps.last and source.steps.first < r.stop for r in steps)
+            ]
+            whole = (table for source in sources for table in self._own(launch, source) if table.kind == kind)
+            if parts := [table.take(pd.Index(table.name, dtype=object).isin(names)) for table in whole]:
+                tables.append(self._standing(index, settled(parts)))
+        return by_step(concatenate(tables)) if any(tables) else None
+
     def reruns(self) -> list[range]:
         """The steps of each launch after the first."""
         if self._reruns is None:
             self._reruns = [range(launch.first_step, self._last_step(launch) + 1) for launch in self.launches[1:]]
         return self._reruns
 
-    def incidents(self, replay: Callable[[Launch], list[Incident]] | None = None) -> list[Incident]:
-        """The stored ones. For a launch that stored none, what `replay` gives: by default, this class's."""
-        kept = []
-        for index, launch in enumerate(self.launches):
-            stored = self._stored_incidents(launch)
-            incidents = (replay or self.replay)(launch) if stored is None else stored
-            for rerun in self.reruns()[index:] if incidents and launch is not self.launches[-1] else ():
-                incidents = [
-                    replace(incident, last_step=rerun.start - 1) if incident.last_step in rerun else incident
-                    for incident in incidents
-                    if incident.step not in rerun
-                ]
-            kept += incidents
-        return kept
+    def standing_incidents(self, index: int, incidents: list[Incident]) -> list[Incident]:
+        """Those of a launch's incidents that no later launch superseded."""
+        for rerun in self.reruns()[index:] if incidents and index + 1 < len(self.launches) else ():
+            incidents = [
+                replace(incident, last_step=rerun.start - 1) if incident.last_step in rerun else incident
+                for incident in incidents
+                if incident.step not in rerun
+            ]
+        return incidents
 
-    def replay(self, launch: Launch) -> list[Incident]:
-        """What the rules find in the stored steps."""
+    def records(self, launch: Launch) -> Iterator[StepRecord]:
+        """The launch's steps as the rules take them, superseded ones included."""
 
         def steps(kind: str) -> Iterator[tuple[int, Table]]:
             for table in self._in_order(launch, kind):
                 yield from split_steps(table)
 
-        process = launch.description.process if launch.description else None
-        diagnosis = Diagnosis(self.rank, process.host if process else None, self._world_size)
         kinds = sorted(k for k in self.kinds() if k != COMMUNICATION and not k.startswith(HISTOGRAM_PREFIX))
         for step, found in groupby(heapq.merge(*map(steps, kinds), key=itemgetter(0)), key=itemgetter(0)):
-            tables = {table.kind: table for _, table in found if table.values}
-            diagnosis.observe(StepRecord(step, tables))
-        return diagnosis.incidents
+            yield StepRecord(step, {table.kind: table for _, table in found if table.values})
 
-    def _stored_incidents(self, launch: Launch) -> list[Incident] | None:
+    def stored_verdict(self, launch: Launch) -> Verdict | None:
         path = launch_file(launch.directory.path, "incidents", launch.number)
         if not is_inside(path, self._boundary):
             return None
-        return self._access.attempt(path, partial(read_incidents, launch.directory.path, launch.number))
+        return self._access.attempt(path, partial(read_verdict, launch.directory.path, launch.number))
 
     def _kinds_in(self, launch: Launch, source: Source) -> set[str]:
         if source.kind == HEADLINE:

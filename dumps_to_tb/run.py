@@ -13,9 +13,13 @@ import pandas as pd
 
 from dumps_to_tb.discovery import RunFiles
 from dumps_to_tb.merging import merged
+from dumps_to_tb.report import diagnose
 from dumps_to_tb.selection import choose, known_kind, runs_at
 from dumps_to_tb.store import RunStore
 from dumps_to_tb.tables import by_step, concatenate
+from dumps_to_tb.verdicts import Rules
+from monitor.config import ConfigSource
+from monitor.diagnosis import RuleFunction
 from monitor.messages import InputError, did_you_mean, warn
 from monitor.records.histogram import bin_edges
 from monitor.records.incidents import Incident
@@ -70,7 +74,14 @@ class Run:
     @property
     def incidents(self) -> list[Incident]:
         """Of all ranks, the earliest cause first."""
-        return self._store.incidents()
+        return self._store.verdict().incidents
+
+    def diagnose(self, config: ConfigSource = None, rules: Iterable[RuleFunction] = ()) -> list[Incident]:
+        """Runs the rules over the stored rows, a step at a time, whatever incidents the job stored.
+
+        `config` is a dict or a path; its `rules` replace those that the job ran with. `rules` are your own functions.
+        """
+        return diagnose(self._files, Rules.of(config, rules)).verdict.incidents
 
     def stats(
         self,

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Hashable
-from functools import partial
 from typing import Any, TypeVar
 
 from dumps_to_tb.discovery import Launch, RunFiles
 from dumps_to_tb.file_access import Cache
 from dumps_to_tb.history import History
+from dumps_to_tb.verdicts import Rules, replay, run_verdict
 from monitor.messages import InputError
-from monitor.records.incidents import Incident
+from monitor.records.incidents import Verdict
 from monitor.records.msprobe_rows import COMMUNICATION
 from monitor.records.table import Table
 
@@ -64,16 +64,15 @@ class RunStore:
             parts = [part for launch in history.launches for part in history.parts(launch, kind)]
             return self._remembered((kind, rank), history.reruns(), parts, lambda: history.table(kind))
 
-    def incidents(self) -> list[Incident]:
+    def verdict(self) -> Verdict:
         with self._lock:
-            found = []
-            for history in self._histories.values():
-                found += history.incidents(partial(self._replay, history))
-            return sorted(found, key=lambda incident: incident.order)
+            return run_verdict(self._histories.values(), replayer=self._replay)
 
-    def _replay(self, history: History, launch: Launch) -> list[Incident]:
-        parts = [part for kind in sorted(history.kinds()) for part in history.parts(launch, kind)]
-        return self._remembered((launch.directory, launch.number), None, parts, lambda: history.replay(launch))
+    def _replay(self, history: History, launches: list[Launch], rules: Rules) -> list[Verdict]:
+        kinds = sorted(history.kinds())
+        parts = [part for launch in launches for kind in kinds for part in history.parts(launch, kind)]
+        state = [(launch.directory, launch.number) for launch in launches]
+        return self._remembered(history.rank, state, parts, lambda: replay(history, launches, rules))
 
     def _remembered(self, key: Hashable, state: object, parts: list[Table], derive: Callable[[], T]) -> T:
         """`derive()`, unless it was done for these same parts."""

@@ -68,7 +68,10 @@ def step_span(tables: Iterable[Table]) -> Steps | None:
 def incident_place(incident: Incident) -> tuple[str, str] | None:
     """The kind and layer whose numbers show the incident."""
     kind, name = incident.evidence.get("kind"), incident.evidence.get("row", incident.name)
-    return (kind, _label(incident.vpp_stage, name)) if isinstance(kind, str) and isinstance(name, str) else None
+    if not (isinstance(kind, str) and isinstance(name, str)):
+        return None
+    head = incident.evidence.get("head")
+    return kind, _label(incident.vpp_stage, name, head if isinstance(head, int) else -1)
 
 
 def modules_called(activations: Table) -> list[Module]:

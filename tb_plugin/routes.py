@@ -14,6 +14,8 @@ from tensorboard.backend.http_util import Respond
 from werkzeug import Request, Response
 
 from dumps_to_tb import views
+from dumps_to_tb.report.content import notes
+from dumps_to_tb.verdicts import checked_rules
 from monitor.messages import InputError
 from monitor.records.incidents import Incident
 from monitor.records.table import Table
@@ -48,7 +50,8 @@ def run(logdir: Logdir, given: Parameters) -> Json:
     opened = logdir.open(given.text("run"), rescan=True)
     files, store = opened.files, opened.store
     store.refresh(files)
-    incidents = store.incidents()
+    verdict = store.verdict()
+    incidents = sorted(verdict.incidents, key=lambda incident: incident.severity != "error")
     rank = given.rank(files.ranks, next((one.rank for one in incidents if one.rank in files.ranks), None))
     # Taken before the rows are read: what is written in between then changes the next revision.
     revision = opened.revision(rank)
@@ -64,6 +67,8 @@ def run(logdir: Logdir, given: Parameters) -> Json:
         "closed": latest[rank].closed if rank in latest else None,
         "kinds": kinds,
         "incidents": _listed([_incident(incident, kinds) for incident in incidents]),
+        "checked": checked_rules(verdict),
+        "unchecked": verdict.unchecked,
         "gaps": _listed([{"rank": d.process.rank, **asdict(gap)} for d in files.descriptions for gap in d.gaps]),
         "problems": _listed(store.problems),
     }
@@ -89,7 +94,7 @@ def heatmap(logdir: Logdir, given: Parameters) -> Json:
         order=_execution_order(opened, rank),
         search=given.text("search", ""),
         steps=given.steps(),
-        incidents=[incident for incident in opened.store.incidents() if incident.rank == rank][:MAX_LISTED],
+        incidents=[incident for incident in opened.store.verdict().incidents if incident.rank == rank][:MAX_LISTED],
     )
     return {"ops": ops, "op": op, **cells}
 
@@ -118,10 +123,11 @@ def _execution_order(opened: OpenRun, rank: int) -> list[views.Module]:
 
 
 def _incident(incident: Incident, kinds: list[str]) -> Json:
-    fields = ("severity", "step", "last_step", "rank", "phase", "name", "message", "advice")
+    fields = ("rule", "severity", "step", "last_step", "rank", "phase", "name", "message", "advice")
     place = views.incident_place(incident)
     shown_at = {"kind": place[0], "layer": place[1]} if place and place[0] in kinds else None
-    return {field: getattr(incident, field) for field in fields} | {"place": shown_at}
+    more = {"place": shown_at, "effects": list(map(asdict, incident.effects)), "notes": notes(incident)}
+    return {field: getattr(incident, field) for field in fields} | more
 
 
 def _listed(items: list[Any]) -> Json:

@@ -16,10 +16,12 @@ Moment = tuple[float, ...]
 _WEIGHTS, _PASSES, _GRADIENTS, _UPDATE, _STATE, _LOGGED = range(6)
 _FORWARD, _LOSS, _BACKWARD = range(3)
 
-_KINDS = {
+_KINDS: dict[str, Moment] = {
     "param_origin": (_WEIGHTS, 0),
     "linear_hook": (_WEIGHTS, 1),
     "moe_router_weight_hook": (_WEIGHTS, 2),
+    "grad_carried": (_WEIGHTS, 3),
+    "expert_load": (_PASSES, np.inf),
     "grad_unreduced": (_GRADIENTS, 0),
     COMMUNICATION: (_GRADIENTS, 1),
     "grad_reduced": (_GRADIENTS, 2),

@@ -105,7 +105,7 @@ class Exclusions:
             self._match_micro_steps(steps)
 
     def ops(self, sides: tuple[Side, Side], a: Table, b: Table) -> list[str]:
-        ops = [op for op in a.values if op in b.values and op != "sampled"]
+        ops = [op for op in a.values if op in b.values and op not in ("sampled", "optimizer")]
         if "zeros" in ops and sides[0].eps != sides[1].eps:
             ops.remove("zeros")
             self.reasons["zeros"] = "the runs differ in eps"

@@ -16,7 +16,7 @@ DEFAULT_RTOL = 1e-5
 """The accuracy to which statistics are computed."""
 
 _COUNTS = ("nans", "infs")
-_FRACTIONS = ("zeros", "softmax_max", "router_weight_similarity")
+_FRACTIONS = ("zeros", "softmax_max", "router_weight_similarity", "load")
 
 
 @dataclass(frozen=True)

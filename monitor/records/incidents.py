@@ -98,8 +98,3 @@ def read_verdict(directory: Path, launch: int) -> Verdict | None:
     """None where there is no such file: the launch is msprobe's, or only its CSV files were copied."""
     path = launch_file(directory, _STEM, launch)
     return read_versioned(path, Verdict, FORMAT_VERSION) if path.exists() else None
-
-
-def read_incidents(directory: Path, launch: int) -> list[Incident] | None:
-    verdict = read_verdict(directory, launch)
-    return verdict and verdict.incidents

@@ -6,6 +6,7 @@
  * @typedef {"NaN" | "Inf" | "-Inf"} NonFinite
  *
  * @typedef {object} Incident
+ * @property {string} rule
  * @property {"error" | "warning"} severity
  * @property {number} step
  * @property {number} last_step
@@ -14,6 +15,8 @@
  * @property {string} name
  * @property {string} message
  * @property {string} advice
+ * @property {{rule: string, step: number, phase: string, name: string, message: string}[]} effects
+ * @property {[label: string, text: string][]} notes Its batch, last checkpoint and action.
  * @property {Place | null} place The row that shows it.
  *
  * @typedef {object} Run
@@ -22,7 +25,9 @@
  * @property {[number, number] | null} steps Of that rank.
  * @property {boolean | null} closed Null for msprobe's runs, which do not say.
  * @property {string[]} kinds
- * @property {Listed<Incident>} incidents
+ * @property {Listed<Incident>} incidents Errors and then warnings, each earliest first.
+ * @property {string[]} checked The built-in rules that ran.
+ * @property {Record<string, string> | null} unchecked Why the others did not. Null where the run does not say.
  * @property {Listed<{rank: number, part: string, reason: string, first_step: number, last_step: number | null}>} gaps
  * @property {Listed<string>} problems
  *

@@ -1,4 +1,4 @@
-/** The verdict: each incident, or that there is none; and what could not be recorded or read. */
+/** The verdict: each incident, or that there is none; what was checked; and what could not be recorded or read. */
 
 import { changeDetector, element } from "./dom.js";
 import { stepRange } from "./words.js";
@@ -18,20 +18,22 @@ export function verdictView(selection) {
   return {
     element: element("section", { class: "verdict", "aria-label": "Verdict" }, verdict, caveats),
     update({ run }) {
-      const { incidents, gaps, problems } = run;
+      const { incidents, gaps, problems, checked, unchecked } = run;
       const complete = !gaps.count && !problems.count;
       // `last_step` grows with a running job, and a rebuilt alert would be announced again each time.
       const causes = incidents.first.map((incident) => ({ ...incident, last_step: null }));
-      if (verdictChanged(causes, incidents.count, complete, !run.steps)) {
+      if (verdictChanged(causes, incidents.count, complete, !run.steps, checked)) {
         lasting = causes.map(() => element("span", { class: "muted", "aria-live": "off" }));
         const cards = incidents.first.map((incident, index) => card(incident, lasting[index], selection));
-        verdict.replaceChildren(...(cards.length ? cards : [noIncident(run, complete)]), ...rest(incidents, "p"));
+        const groups = cards.length ? bySeverity(incidents.first, cards) : [noIncident(run, complete)];
+        verdict.replaceChildren(...groups, ...rest(incidents, "p"));
       }
       incidents.first.forEach(({ step, last_step }, index) => {
         lasting[index].textContent = last_step > step ? `seen until step ${last_step}` : "";
       });
-      if (caveatsChanged(gaps, problems)) {
+      if (caveatsChanged(gaps, problems, checked, unchecked)) {
         caveats.replaceChildren(
+          ...coverage(run),
           ...caveat("Not recorded", { ...gaps, first: gaps.first.map(gapText) }),
           ...caveat("Could not be read", problems),
         );
@@ -41,20 +43,59 @@ export function verdictView(selection) {
 }
 
 /**
+ * @param {import("./api.js").Incident[]} incidents
+ * @param {HTMLElement[]} cards One for each.
+ */
+function bySeverity(incidents, cards) {
+  return Object.entries({ error: "Errors", warning: "Warnings" }).flatMap(([severity, label]) => {
+    const own = cards.filter((_, index) => incidents[index].severity === severity);
+    return own.length ? [element("div", { class: "incidents", role: "group", "aria-label": label }, ...own)] : [];
+  });
+}
+
+/**
  * @param {import("./api.js").Incident} incident
  * @param {HTMLElement} lasting
  * @param {import("./selection.js").Selection} selection
  */
 function card(incident, lasting, selection) {
-  const { severity, step, rank, phase, name, message, advice, place } = incident;
-  const where = `Step ${step} · rank ${rank} · phase ${phase} · `;
-  const heading = element("h2", {}, where, element("code", {}, name || "the model"), " ", lasting);
+  const { rule, severity, step, rank, phase, name, message, advice, place, effects, notes } = incident;
+  const badge = element("span", { class: "badge" }, `${severity === "error" ? "Error" : "Warning"}: ${rule}`);
+  const where = ` Step ${step} · rank ${rank} · phase ${phase} · `;
+  const heading = element("h2", {}, badge, where, element("code", {}, name || "the model"), " ", lasting);
+  const account = element("p", {}, message, " ", element("span", { class: "muted" }, advice));
+  const facts = [
+    ...effects.map((effect) =>
+      fact("Led to", `${effect.rule} in ${effect.name || "the model"} at step ${effect.step}`, effect.message),
+    ),
+    ...notes.map(([label, text]) => fact(label, text)),
+  ];
   return element(
     "div",
     { class: `banner ${severity}`, role: "alert" },
-    element("div", {}, heading, element("p", {}, message, " ", element("span", { class: "muted" }, advice))),
+    element("div", {}, heading, account, facts.length ? element("p", { class: "facts" }, ...facts) : ""),
     place ? element("button", { onclick: () => selection.jumpTo(incident) }, "Show in heatmap") : "",
   );
+}
+
+/**
+ * @param {string} label
+ * @param {string} text
+ * @param {string} [title]
+ */
+function fact(label, text, title = "") {
+  return element("span", { title }, element("span", { class: "muted" }, `${label}: `), text);
+}
+
+/** @param {Run} run */
+function coverage({ checked, unchecked }) {
+  if (!unchecked) return [];
+  const reasons = Object.entries(unchecked);
+  const names = reasons.map(([rule]) => rule).join(", ");
+  const summary = `Rules checked: ${checked.length}. ${reasons.length ? `Not checked: ${names}` : ""}`;
+  const lines = [`Checked: ${checked.join(", ") || "nothing"}`, ...reasons.map(([rule, why]) => `${rule}: ${why}`)];
+  const items = element("ul", {}, ...lines.map((text) => element("li", {}, text)));
+  return [element("details", { class: "coverage muted" }, element("summary", {}, summary), items)];
 }
 
 /**
@@ -62,10 +103,12 @@ function card(incident, lasting, selection) {
  * @param {boolean} complete
  */
 function noIncident(run, complete) {
-  const checked = "Only NaN and Inf were checked. For spikes and drift, look at the heatmap.";
+  const checked = run.unchecked
+    ? `Checked: ${run.checked.join(", ") || "nothing"}.`
+    : "The run does not say which rules ran.";
   const [style, heading, text] = !run.steps
     ? ["", "No steps yet", "This page fills in as soon as the job has written its first step."]
-    : complete
+    : complete && (run.checked.length || !run.unchecked)
       ? ["healthy", "Healthy: no incidents", checked]
       : ["warning", "No incidents in what was recorded and could be read", checked];
   const content = element("div", {}, element("h2", {}, heading), element("p", { class: "muted" }, text));

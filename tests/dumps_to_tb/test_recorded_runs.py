@@ -50,7 +50,9 @@ def test_a_resumed_job_is_one_run_without_the_fault_that_it_ran_past(tmp_path, r
     assert CliRunner().invoke(app, ["report", str(tmp_path)]).exit_code == 1
     second = train(tmp_path, range(2, 6), seed=1, **resume, **later)
     run = load_run(tmp_path)
-    assert (run.run_id, len(run.launches), run.incidents) == ("job", 2, [])
+    assert (run.run_id, len(run.launches)) == ("job", 2)
+    # The second launch made a new optimizer.
+    assert [found.rule for found in run.incidents] == [found.rule for found in run.diagnose()] == ["state_reset"]
     assert read_norms(tmp_path) == pytest.approx(first[:2] + second, rel=1e-5)
     assert read_norms(tmp_path, launch=0) == pytest.approx(first, rel=1e-5, nan_ok=True)
     assert run.stats("scalars", names="loss")["step"].tolist() == list(range(6))

@@ -18,8 +18,9 @@ def report(*arguments):
 def test_a_healthy_run_says_what_was_checked(samples, sample):
     result = report(samples / sample)
     assert result.exit_code == 0
-    assert "No incidents." in result.stdout and "grad_reduced" in result.stdout
-    assert json.loads(report(samples / sample, "--json").stdout) == {"incidents": []}
+    assert "No incidents." in result.stdout and "non_finite" in result.stdout.partition("Not checked:")[0]
+    found = json.loads(report(samples / sample, "--json").stdout)
+    assert found["incidents"] == [] and "update" in found["unchecked"]["stale_optimizer"]
 
 
 def test_incidents_of_all_ranks_come_earliest_cause_first(tmp_path):
@@ -52,7 +53,7 @@ def test_picking_a_run_or_a_launch(tmp_path):
     write_launch(directory, steps, run_id="old", launch=1, launch_id="second", started_at=1.1e9)
     write_launch(rank_directory(tmp_path, tag="ffffffff"), steps, run_id="new", launch_id="x", started_at=2e9)
     newest = report(tmp_path, "--json")
-    assert json.loads(newest.stdout) == {"incidents": []} and "old" in newest.stderr
+    assert json.loads(newest.stdout)["incidents"] == [] and "old" in newest.stderr
     assert report(tmp_path, "--run-id", "old").exit_code == 0
     assert report(tmp_path, "--run-id", "old", "--launch", "-2").exit_code == 1
 

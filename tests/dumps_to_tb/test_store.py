@@ -40,7 +40,7 @@ def test_a_file_that_is_damaged_repaired_rewritten_or_deleted(tmp_path):
     path = put(directory, "grad_reduced_0-9.csv", HEADER + "0,w,0,oops,0\n")
     put(directory, "incidents.json", "[")
     store = RunStore(find_runs(tmp_path)[0], strict=False)
-    assert norms(store, tmp_path) == [] and norms(store, tmp_path, "exp_avg") == [5] and store.incidents() == []
+    assert norms(store, tmp_path) == [] and norms(store, tmp_path, "exp_avg") == [5] and store.verdict().incidents == []
     assert "'oops'" in store.problems[0] and "incidents.json" in store.problems[1]
     (directory / "incidents.json").unlink()
     path.write_text(HEADER + "0,w,0,1,0\n")

@@ -9,6 +9,7 @@ from torch import nn
 
 from monitor import TrainerMon
 from monitor.records.description import Gap
+from monitor.records.incidents import Effect, Incident, write_incidents
 
 pytestmark = pytest.mark.slow
 
@@ -144,11 +145,29 @@ def test_from_a_real_nan_to_its_layer(page, board):
     expect(tab.chosen).to_have_text("root.output")
 
 
+def test_warnings_stand_apart_from_errors_which_show_their_effects(page, board, write_run):
+    directory = write_run(board.logdir / "mixed", {"fc.output": [1, 2, 3, 4]})
+    notes = {"batch": {"ids": ["<b>7</b>"]}, "checkpoint": {"name": "ckpt-1", "step": 1}, "action": "skip"}
+    effects = [Effect("non_finite", 3, "forward", "head", "It holds NaN.")]
+    incidents = [
+        Incident("dead_layer", "warning", 1, 3, 0, "forward", "relu", "It is dead."),
+        Incident("spike", "error", 2, 3, 0, "forward", "fc", "It jumped.", effects=effects, number=1, **notes),
+    ]
+    write_incidents(directory, 0, incidents, {"rank_collapse": "switched off"})
+    tab = Tab(page, board, "mixed")
+    errors, warnings = (tab.verdict.get_by_role("group", name=name) for name in ("Errors", "Warnings"))
+    expect(warnings.get_by_role("alert")).to_contain_text("Warning: dead_layer Step 1")
+    for text in ("non_finite in head at step 3", "<b>7</b>", "ckpt-1 (step 1)", "The update was skipped."):
+        expect(errors.get_by_role("alert")).to_contain_text(text)
+    tab.verdict.get_by_text("Not checked: rank_collapse").click()
+    expect(tab.verdict.get_by_text("rank_collapse: switched off")).to_be_visible()
+
+
 def test_a_healthy_run_by_keyboard_and_in_the_dark(page, board):
     with Job(board.logdir / "healthy") as job:
         job.train(5)
     tab = Tab(page, board, "healthy")
-    expect(tab.verdict).to_contain_text(re.compile("Healthy.*Only NaN and Inf were checked"))
+    expect(tab.verdict).to_contain_text(re.compile("Healthy.*Checked: .*non_finite.*Not checked: .*attention_collapse"))
     expect(tab.alerts).to_have_count(0)
 
     tab.frame.get_by_label("Filter layers").fill("fc out")

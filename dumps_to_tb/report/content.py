@@ -1,0 +1,136 @@
+"""What a report says, in the words that its text and its page share."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from dumps_to_tb.discovery import RunFiles
+from dumps_to_tb.file_access import Streaming
+from dumps_to_tb.history import History
+from dumps_to_tb.selection import listed
+from dumps_to_tb.text import counted, shown
+from dumps_to_tb.verdicts import Rules, checked_rules, run_verdict
+from monitor.messages import InputError
+from monitor.records.description import Gap
+from monitor.records.incidents import Incident, Verdict
+
+_MAX_VALUE_LENGTH = 300
+_ACTIONS = {"skip": "The update was skipped.", "stop": "Training was stopped before the update."}
+
+
+@dataclass(frozen=True)
+class Report:
+    files: RunFiles
+    verdict: Verdict
+    replayed: bool
+
+    @property
+    def extent(self) -> str:
+        ranks, launches = len(self.files.ranks), len(self.files.launch_ids)
+        return f"{counted(ranks, 'rank')}, {counted(launches, 'launch', 'launches')}"
+
+    @property
+    def headline(self) -> str:
+        counts = Counter(incident.severity for incident in self.verdict.incidents)
+        parts = [counted(counts[severity], severity) for severity in ("error", "warning") if counts[severity]]
+        return f"{' and '.join(parts)}{', earliest first' if counts.total() > 1 else ''}." if parts else "No incidents."
+
+    @property
+    def checked(self) -> str:
+        if self.verdict.unchecked is None:
+            return "The run does not say which rules ran: it may have no step yet. --replay runs them now."
+        rules = ", ".join(checked_rules(self.verdict)) or "nothing"
+        return f"Checked{', from the stored rows' if self.replayed else ''}: {rules}."
+
+    def caveats(self) -> dict[str, list[str]]:
+        """Lines under their headings."""
+        rules_by_reason: dict[str, list[str]] = {}
+        for rule, reason in (self.verdict.unchecked or {}).items():
+            rules_by_reason.setdefault(reason, []).append(rule)
+        sections = {
+            "Not checked": [f"{', '.join(rules)}: {reason}" for reason, rules in rules_by_reason.items()],
+            "Not recorded, and so not checked": list(_gaps(self.files)),
+            "How it ended": list(_endings(self.files)),
+        }
+        return {heading: lines for heading, lines in sections.items() if lines}
+
+
+def diagnose(files: RunFiles, rules: Rules | None = None) -> Report:
+    """Reads one step at a time. With no `rules`, only the launches that stored no incidents of their own."""
+    histories = [History(files, rank, Streaming()) for rank in files.ranks]
+    if (rules or not files.descriptions) and not any(history.kinds() for history in histories):
+        raise InputError(f"Run {files.run_id} in {files.root} has no CSV or event files, so nothing can be checked.")
+    return Report(files, run_verdict(histories, rules), replayed=bool(rules) or not files.descriptions)
+
+
+def title(incident: Incident) -> str:
+    micro_step = f" (micro-step {incident.micro_step})" if incident.micro_step else ""
+    host = f" on {incident.host}" if incident.host else ""
+    stage = f" (stage {incident.vpp_stage})" if incident.vpp_stage else ""
+    return (
+        f"{incident.severity.capitalize()} at step {incident.step}{micro_step}, rank {incident.rank}{host}, "
+        f"phase {incident.phase}, in {incident.place}{stage}"
+    )
+
+
+def details(incident: Incident) -> list[tuple[str, str]]:
+    """Labels with their text."""
+    course = [incident.rule]
+    if incident.found_step is not None and incident.found_step > incident.step:
+        course.append(f"found at step {incident.found_step}")
+    if incident.last_step > incident.step:
+        course.append(f"seen until step {incident.last_step}")
+    effects = (f"step {e.step}, {e.rule} in {e.name or 'the model'}: {e.message}" for e in incident.effects)
+    lines = [
+        ("Rule", ", ".join(course)),
+        ("Source", incident.source or ""),
+        ("Evidence", _pairs(incident.evidence)),
+        *(("Effect", effect) for effect in effects),
+        *notes(incident),
+        ("Advice", incident.advice),
+    ]
+    return [(label, text) for label, text in lines if text]
+
+
+def notes(incident: Incident) -> list[tuple[str, str]]:
+    """What the job itself knew or did."""
+    checkpoint = incident.checkpoint
+    lines = [
+        ("Batch", _pairs(incident.batch or {})),
+        ("Last checkpoint", f"{checkpoint.get('name')} (step {checkpoint.get('step')})" if checkpoint else ""),
+        ("Action", _ACTIONS.get(incident.action or "", "")),
+    ]
+    return [(label, text) for label, text in lines if text]
+
+
+def _pairs(content: Mapping[str, Any]) -> str:
+    texts = {key: shown(value) for key, value in content.items()}
+    return ", ".join(
+        f"{key} {text[:_MAX_VALUE_LENGTH]}{'...' if len(text) > _MAX_VALUE_LENGTH else ''}"
+        for key, text in texts.items()
+    )
+
+
+def _gaps(files: RunFiles) -> Iterator[str]:
+    ranks: dict[Gap, list[str]] = {}
+    for description in files.descriptions:
+        for gap in description.gaps:
+            ranks.setdefault(gap, []).append(str(description.process.rank))
+    for gap, affected in ranks.items():
+        end = "on" if gap.last_step is None else f"to {gap.last_step}"
+        yield f"{gap.part}, from step {gap.first_step} {end}, rank {listed(affected)}: {gap.reason}"
+    world_size = max((description.process.world_size for description in files.descriptions), default=0)
+    if world_size > len(files.ranks):
+        yield f"{world_size - len(files.ranks)} of the job's {world_size} ranks: no files of theirs were read."
+
+
+def _endings(files: RunFiles) -> Iterator[str]:
+    ranks: dict[str, list[str]] = {}
+    for rank, last in sorted({launch.directory.rank: launch.description for launch in files.launches}.items()):
+        if last and (last.failure or not last.closed):
+            ending = f"failed with {last.failure}" if last.failure else "is still running, or was killed"
+            ranks.setdefault(ending, []).append(str(rank))
+    yield from (f"The job {ending} (rank {listed(affected)})." for ending, affected in ranks.items())

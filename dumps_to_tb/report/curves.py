@@ -1,0 +1,89 @@
+"""The numbers behind a page's charts. Each kind of each rank is read once, and only the charted rows are kept."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dumps_to_tb import views
+from dumps_to_tb.history import History
+from dumps_to_tb.tables import concatenate
+from monitor.config.selection import squash
+from monitor.records.incidents import Incident
+from monitor.records.table import Table, object_column
+
+_HEADLINES = {"loss": "Loss", "grad_norm": "Gradient norm"}
+_LEAST_MARGIN = 20
+
+
+class Curve(NamedTuple):
+    title: str
+    line: dict[str, Any]
+    """As from `views.series`."""
+
+
+class Curves:
+    """Of one rank."""
+
+    def __init__(self, history: History, incidents: Sequence[Incident]) -> None:
+        wanted: dict[str, list[tuple[str, views.Steps]]] = {"scalars": [(name, views.ALL_STEPS) for name in _HEADLINES]}
+        for incident in incidents:
+            kind, name = incident.evidence.get("kind"), incident.evidence.get("row", incident.name)
+            if isinstance(kind, str) and isinstance(name, str):
+                wanted.setdefault(kind, []).extend((one, _window(incident)) for one in (name, _squashed(kind, name)))
+        self._tables = {
+            kind: history.rows(kind, {name for name, _ in rows}, [range(a, b + 1) for _, (a, b) in rows])
+            for kind, rows in wanted.items()
+        }
+        scalars = self._tables["scalars"]
+        if scalars is None and (norms := _gradient_norms(history)):  # msprobe logs no scalars
+            self._tables["scalars"] = norms
+
+    def headlines(self, steps: views.Steps = views.ALL_STEPS) -> list[Curve]:
+        scalars = self._tables["scalars"]
+        lines = {title: views.series(scalars, name, steps) for name, title in _HEADLINES.items()} if scalars else {}
+        return [Curve(title, ops["value"]) for title, ops in lines.items() if "value" in ops]
+
+    def around(self, incident: Incident) -> list[Curve]:
+        """Its evidence first, where that was stored and is no headline."""
+        steps, place = _window(incident), views.incident_place(incident)
+        table = self._tables.get(place[0]) if place else None
+        if place is None or table is None or (place[0] == "scalars" and place[1] in _HEADLINES):
+            return self.headlines(steps)
+        kind, name = place[0], incident.evidence.get("row", incident.name)
+        if name not in table.name.tolist():  # the files have short names, and the rules saw the full ones
+            table = table.take(table.name == _squashed(kind, name))
+            table = replace(table, name=object_column([name] * len(table)))
+        ops = views.series(table, place[1], steps)
+        op = incident.op if incident.op in ops else next(iter(ops), None)
+        layer = f"(model){place[1]}" if place[1][:1] in ("", ".") else place[1]
+        return ([Curve(f"{kind} {op} of {layer}", ops[op])] if op else []) + self.headlines(steps)
+
+
+def _window(incident: Incident) -> views.Steps:
+    """Enough before it to show what was normal, and its course until it was found."""
+    found = max(incident.found_step or 0, incident.step)
+    margin = max(found - incident.step, _LEAST_MARGIN)
+    return max(incident.step - 3 * margin, 0), found + margin
+
+
+def _squashed(kind: str, name: str) -> str:
+    module, dot, last = name.rpartition(".") if kind in ("actv", "actv_grad", "buffer") else (name, "", "")
+    return squash(module) + dot + last
+
+
+def _gradient_norms(history: History) -> Table | None:
+    totals = [
+        Table(
+            "scalars",
+            object_column(["grad_norm"]),
+            {"vpp_stage": np.zeros(1, np.int64), "step": np.array([step])},
+            {"value": np.hypot.reduce(table.values["norm"], keepdims=True, initial=0)},
+        )
+        for step, table in history.steps("grad_reduced")
+        if "norm" in table.values
+    ]
+    return concatenate(totals) if totals else None

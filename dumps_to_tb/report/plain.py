@@ -1,0 +1,25 @@
+"""A report for a terminal, and for scripts."""
+
+from __future__ import annotations
+
+from dumps_to_tb.report.content import Report, details, title
+from dumps_to_tb.text import printable, strict_json, wrapped
+
+_INDENT = "   "
+
+
+def to_json(report: Report) -> str:
+    verdict = report.verdict
+    return strict_json({"incidents": [one.to_dict() for one in verdict.incidents], "unchecked": verdict.unchecked})
+
+
+def to_text(report: Report) -> str:
+    lines = [printable(f"Run {report.files.run_id} in {report.files.root}: {report.extent}."), "", report.headline]
+    for number, incident in enumerate(report.verdict.incidents, 1):
+        lines += ["", printable(f"{number}. {title(incident)}"), *wrapped(incident.message, _INDENT)]
+        for label, text in details(incident):
+            lines += wrapped(f"{label}: {text}", _INDENT, "  ")
+    lines += ["", *wrapped(report.checked)]
+    for heading, items in report.caveats().items():
+        lines += ["", f"{heading}:", *(line for item in items for line in wrapped(item, _INDENT, "  "))]
+    return "\n".join(lines)
