@@ -144,8 +144,8 @@ class AlertSink:
     def close(self) -> None:
         self.flush()
         for rule, count in self._hits.items():
-            saved = f" {self._saved[rule]:,} are in {self._file.path}." if self._file else ""
-            logger.info("Alert: %s had %s hits in %s steps.%s", rule, f"{count:,}", f"{self._steps[rule]:,}", saved)
+            saved = f" Saved in {self._file.path}: {self._saved[rule]}." if self._file else ""
+            logger.info("Alert: %s in all. Hits: %d. Steps with hits: %d.%s", rule, count, self._steps[rule], saved)
         self._hits.clear()
 
     def _log(self, rule: str, found: list[Hits]) -> None:
