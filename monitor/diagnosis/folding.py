@@ -8,6 +8,7 @@ from typing import Any
 
 from monitor.diagnosis.anomaly import Anomaly, Cause, Correction, Damage
 from monitor.diagnosis.rule import Rule
+from monitor.diagnosis.step import is_inside
 from monitor.diagnosis.values import plain
 from monitor.records.incidents import Effect, Incident
 
@@ -28,15 +29,52 @@ class _Thread:
     name: str
     began: int
     last: int
+    priority: int
+    certain: bool
+    """Whether nothing can turn out to be its cause."""
+
+    @property
+    def date_error(self) -> int:
+        return self.rule.date_error if self.began else 0
 
 
 @dataclass
 class _Case:
     incident: Incident
     threads: list[_Thread]
-    certain: bool
-    """Whether nothing can turn out to be its cause."""
-    priority: int
+    """The cause first."""
+
+    def amend(self, **changes: Any) -> None:
+        self.incident = replace(self.incident, **changes)
+
+    def go_on(self, own: _Thread, new: _Thread, anomaly: Anomaly) -> None:
+        own.last = new.last
+        if isinstance(anomaly, Correction) and own is self.threads[0]:
+            own.name = new.name
+            self.amend(**_account(new, anomaly))
+
+    def take_cause(self, new: _Thread, anomaly: Anomaly) -> None:
+        old = self.incident
+        if _is_better_account(new, self.threads[0]):
+            new.began = old.step  # the plainer sign is sampled more often
+        self.threads = [new, *(own for own in self.threads if own.rule is not new.rule)]
+        effects = [Effect(old.rule, old.step, old.phase, old.name, old.message), *old.effects]
+        self.amend(**_account(new, anomaly))
+        self.amend(severity=old.severity, effects=[effect for effect in effects if effect.rule != new.rule.name])
+
+    def take_effect(self, new: _Thread, anomaly: Anomaly) -> None:
+        for own in self.threads:
+            if own.rule is new.rule:
+                own.last = new.last
+                return
+        old = self.incident
+        self.threads.append(new)
+        self.amend(effects=[*old.effects, Effect(new.rule.name, new.began, anomaly.phase, new.name, anomaly.message)])
+        if _is_better_account(self.threads[0], new):
+            self.amend(step=new.began)
+        if isinstance(anomaly, Damage) and old.step == new.last:
+            message = f"{old.message} It has spoilt {new.name} for good."
+            self.amend(name=new.name, message=message, advice=f"Restore that from a checkpoint. {old.advice}")
 
 
 class Cases:
@@ -49,48 +87,36 @@ class Cases:
         return [case.incident for case in self._cases]
 
     def amend(self, number: int, **changes: Any) -> None:
-        self._cases[number].incident = replace(self._cases[number].incident, **changes)
+        self._cases[number].amend(**changes)
 
     def add(self, rule: Rule[Any], priority: int, anomaly: Anomaly, step: int, previous_step: int) -> int:
         """Returns the number of the incident that the anomaly opened or joined."""
         began = step if anomaly.step is None else min(int(anomaly.step), step)
-        thread = _Thread(rule, anomaly.name, began, step)
-        for case, own in self._continued(thread, anomaly, previous_step):
-            own.last = step
-            if isinstance(anomaly, Correction) and own is case.threads[0]:
-                own.name = anomaly.name
-                case.incident = replace(case.incident, **_account(rule, anomaly, began))
-            return self._extend(case, anomaly, step)
-        for case in reversed(self._cases):
-            if _explains(thread, priority, case):
-                effects = [_effect(case.incident), *case.incident.effects]
-                account = _account(rule, anomaly, began)
-                account["severity"] = case.incident.severity
-                case.incident = replace(case.incident, **account, effects=effects, batch=None, checkpoint=None)
-                case.threads.insert(0, thread)
-                case.certain, case.priority = isinstance(anomaly, Cause), priority
-                return self._extend(case, anomaly, step)
-        opened = Incident(
-            **_account(rule, anomaly, began),
-            last_step=step,
-            rank=self._rank,
-            host=self._host,
-            number=len(self._cases),
-            found_step=step,
-        )
-        for case in reversed(self._cases):
-            if _follows(thread, anomaly, case, previous_step):
-                case.threads.append(thread)
-                case.incident = replace(case.incident, effects=[*case.incident.effects, _effect(opened)])
-                if isinstance(anomaly, Damage) and case.incident.step == step:
-                    case.incident = _named_after(opened, case.incident)
-                return self._extend(case, anomaly, step)
-        if len(self._cases) >= MAX_INCIDENTS * (1 + (anomaly.severity == "error")):
-            return self._extend(self._cases[-1], anomaly, step)
-        self._cases.append(_Case(opened, [thread], isinstance(anomaly, Cause), priority))
-        return opened.number
+        new = _Thread(rule, str(anomaly.name), began, step, priority, isinstance(anomaly, Cause))
+        case = self._place(new, anomaly, previous_step)
+        severity = "error" if anomaly.severity == "error" else case.incident.severity
+        case.amend(last_step=step, severity=severity)
+        return case.incident.number
 
-    def _continued(self, new: _Thread, anomaly: Anomaly, previous_step: int) -> Iterator[tuple[_Case, _Thread]]:
+    def _place(self, new: _Thread, anomaly: Anomaly, previous_step: int) -> _Case:
+        for case, own in self._continued(new, previous_step):
+            case.go_on(own, new, anomaly)
+            return case
+        for case in reversed(self._cases):
+            if _explains(new, case.threads[0]):
+                case.take_cause(new, anomaly)
+                return case
+        for case in reversed(self._cases):
+            if _follows(new, anomaly, case, previous_step):
+                case.take_effect(new, anomaly)
+                return case
+        if len(self._cases) < MAX_INCIDENTS * (1 + (anomaly.severity == "error")):
+            place: dict[str, Any] = {"rank": self._rank, "host": self._host, "number": len(self._cases)}
+            incident = Incident(**_account(new, anomaly), **place, last_step=new.last, found_step=new.last)
+            self._cases.append(_Case(incident, [new]))
+        return self._cases[-1]
+
+    def _continued(self, new: _Thread, previous_step: int) -> Iterator[tuple[_Case, _Thread]]:
         rule, repeats = new.rule, []
         for case in reversed(self._cases):
             for own in case.threads:
@@ -99,7 +125,7 @@ class Cases:
                 is_open = own.last >= previous_step or new.began - own.last <= rule.relapse
                 together = abs(new.began - own.began) <= _TOGETHER and bool(rule.needs)
                 # A second bad batch is news, even while the first one's effects last.
-                fresh_cause = isinstance(anomaly, Cause) and rule.sudden and own.last < previous_step
+                fresh_cause = new.certain and rule.sudden and own.last < min(previous_step, new.began)
                 if is_open and not fresh_cause and (rule.spreads or own.name == new.name or together):
                     yield case, own
                 elif own.name == new.name and own is case.threads[0]:
@@ -107,29 +133,32 @@ class Cases:
         if len(repeats) >= _RECURRING:
             yield repeats[0]
 
-    @staticmethod
-    def _extend(case: _Case, anomaly: Anomaly, step: int) -> int:
-        severity = "error" if anomaly.severity == "error" else case.incident.severity
-        case.incident = replace(case.incident, last_step=step, severity=severity)
-        return case.incident.number
+
+def _is_better_account(better: _Thread, other: _Thread) -> bool:
+    is_gradual = other.last - other.began > _TOGETHER
+    return is_gradual and better.rule.name in other.rule.yields_to and is_inside(other.name, better.name)
 
 
-def _explains(new: _Thread, priority: int, case: _Case) -> bool:
-    first = case.threads[0]
-    if case.certain or new.rule.name not in first.rule.follows:
+def _explains(new: _Thread, first: _Thread) -> bool:
+    if _is_better_account(new, first):
+        return new.began <= first.last + AFTERMATH
+    if first.certain or _is_better_account(first, new) or new.rule.name not in first.rule.follows:
         return False
-    if first.rule.name not in new.rule.follows:  # the order cannot be the other way, so the dates may be rough
-        return new.began <= first.began + (0 if first.rule.sudden else _TOGETHER)
-    return (new.began, priority) < (first.began, case.priority)
+    if first.rule.name not in new.rule.follows:
+        return new.began <= first.began + first.date_error
+    errors = {new.date_error, first.date_error}
+    if len(errors) > 1 and abs(new.began - first.began) <= max(errors):
+        return new.date_error < first.date_error
+    return (new.began, new.priority) < (first.began, first.priority)
 
 
 def _follows(new: _Thread, anomaly: Anomaly, case: _Case, previous_step: int) -> bool:
-    if isinstance(anomaly, Cause):  # it can only be the same fault, seen by another rule
+    if new.certain:  # it can only be the same fault, seen by another rule
         return anomaly.phase == case.incident.phase == "data" and any(t.last >= new.began for t in case.threads)
     if any(own.rule is new.rule and not new.rule.spreads for own in case.threads):
         return False
     return any(
-        own.rule.name in new.rule.follows
+        (own.rule.name in new.rule.follows or _is_better_account(own, new))
         and own.began <= new.last
         and (own.last >= previous_step or new.began - own.last <= _aftermath(own, new))
         for own in case.threads
@@ -141,14 +170,14 @@ def _aftermath(cause: _Thread, effect: _Thread) -> int:
     return 2 if effect.rule.name == "non_finite" or cause.rule.name == "non_finite" else AFTERMATH
 
 
-def _account(rule: Rule[Any], anomaly: Anomaly, began: int) -> dict[str, Any]:
+def _account(thread: _Thread, anomaly: Anomaly) -> dict[str, Any]:
     evidence = anomaly.evidence if isinstance(anomaly.evidence, dict) else {"value": anomaly.evidence}
     return {
-        "rule": rule.name,
+        "rule": thread.rule.name,
         "severity": anomaly.severity,
-        "step": began,
+        "step": thread.began,
         "phase": anomaly.phase,
-        "name": str(anomaly.name),
+        "name": thread.name,
         "message": str(anomaly.message),
         "evidence": plain(evidence),
         "advice": str(anomaly.advice),
@@ -156,12 +185,3 @@ def _account(rule: Rule[Any], anomaly: Anomaly, began: int) -> dict[str, Any]:
         "op": None if anomaly.op is None else str(anomaly.op),
         "vpp_stage": int(anomaly.vpp_stage),
     }
-
-
-def _named_after(damage: Incident, cause: Incident) -> Incident:
-    message = f"{cause.message} It has spoilt {damage.name} for good."
-    return replace(cause, name=damage.name, message=message, advice=f"Restore that from a checkpoint. {cause.advice}")
-
-
-def _effect(incident: Incident) -> Effect:
-    return Effect(incident.rule, incident.step, incident.phase, incident.name, incident.message)

@@ -15,12 +15,13 @@ from monitor.records.table import Floats
 
 _CLEAR = 2.5
 """How many times a row's highest earlier size is a jump."""
-_MEASURES = {"actv": "rms", "actv_grad": "norm", "grad_reduced": "norm", "update": "norm"}
+_MEASURES = {"actv": "rms", "actv_grad": "norm", "grad_unreduced": "norm", "grad_reduced": "norm", "update": "norm"}
 _ADVICE: dict[Phase, str] = {
     "data": "Check this batch and its preprocessing.",
     "forward": "Check what changed in this module: its weights, its mode, or what it was fed.",
     "loss": "Check this batch and its labels; the activations were as usual.",
     "backward": "Look there for a division by a small number, or a steep function such as sqrt or log near 0.",
+    "reduce": "Look for an incident on another rank in the same step.",
     "update": "Lower the learning rate or warm it up, and clip the gradients.",
 }
 
@@ -30,10 +31,11 @@ class Jumps(Remembers):
 
     def __init__(self) -> None:
         self.actv, self.actv_grad, self.grad_reduced, self.update = Levels(), Levels(), Levels(), Levels()
+        self.grad_unreduced = Levels()
 
     def learn(self, step: Step) -> None:
         for kind, measure in _MEASURES.items():
-            if step.rows(kind):
+            if step.rows(kind) and (step.distributed or kind != "grad_unreduced"):
                 getattr(self, kind).learn(step.dense(kind, measure), step.calm)
 
     def of(self, step: Step, kind: str, least_count: int = 1) -> Floats:
@@ -89,7 +91,7 @@ class Jumps(Remembers):
         return rows.anomaly(row, "norm", maker, f"First out of line is {rows.table.name[row]}, at {size}.", "forward")
 
     def _backward(self, step: Step) -> Anomaly | None:
-        for kind in ("actv_grad", "grad_reduced"):
+        for kind in ("actv_grad", "grad_unreduced", "grad_reduced"):
             rows, jump = step.rows(kind), self.of(step, kind)
             if rows and (jumped := jump > max(_CLEAR, jump.max() ** 0.5)).any():
                 row = int(jumped.argmax())
@@ -99,6 +101,8 @@ class Jumps(Remembers):
                     if not module:
                         return rows.anomaly(row, "norm", "loss", message, "loss")
                     module = next((o.module for o in rows.place(row)[0].ancestors() if rows.recorded(o)), module)
+                if kind == "grad_reduced" and step.distributed and step.rows("grad_unreduced"):
+                    return rows.anomaly(row, "norm", module, f"{message} This rank's own was as usual.", "reduce")
                 return rows.anomaly(row, "norm", module, message, "backward")
         return None
 

@@ -10,6 +10,9 @@ import numpy as np
 
 from monitor.records.table import Bools, Floats, Ints
 
+_DENSE = 10
+"""Between samples that are this near, nothing is guessed."""
+
 
 class Remembers:
     remembers: ClassVar[tuple[str, ...]] = ()
@@ -103,9 +106,15 @@ def onset(steps: Floats, values: Floats) -> tuple[int, int]:
     if len(steps) < 2:
         return int(steps[0]), 0
     foot = int(((values[-1] - values[:-1]) / np.sqrt(steps[-1] - steps[:-1])).argmax())
+    pace = (values[-1] - values[foot]) / (steps[-1] - steps[foot])
+    gaps, rises = np.diff(steps), np.diff(values)
+    while foot and gaps[foot - 1] > _DENSE and rises[foot - 1] > 0.3 * pace * gaps[foot - 1] > 0:
+        foot -= 1
     first = foot + 1
     slope = (values[-1] - values[first]) / max(steps[-1] - steps[first], 1)
-    if slope * (steps[-1] - steps[first]) < 0.2 * (values[-1] - values[foot]) or slope <= 0:
+    is_jump = values[-1] - values[first] <= max(0.2 * (values[-1] - values[foot]), 0)
+    if is_jump or gaps[foot] <= _DENSE:
         return int(steps[first]), foot
-    began = steps[first] - (values[first] - values[foot]) / slope
-    return round(float(np.clip(began, steps[foot] + (foot > 0), steps[first]))), foot
+    # Going back along the slope overshoots where a rise flattens out, so go half of the way.
+    back = min((values[first] - values[foot]) / slope, steps[first] - steps[foot])
+    return round(float(steps[first] - back / 2)), foot

@@ -32,12 +32,16 @@ class Rule(Remembers, Generic[Own]):
     """Each entry lists alternatives, as `kind`, `kind.op` or `scalars.name`; one of them must have been recorded."""
     follows: ClassVar[frozenset[str]] = frozenset()
     """The rules whose faults can bring this one about."""
+    yields_to: ClassVar[frozenset[str]] = frozenset()
+    """The rules that give a better account of the same fault, whichever is dated first."""
     sudden: ClassVar[bool] = False
     """`check` then changes nothing, since it also runs before the update and after late scalars; `learn` does."""
     spreads: ClassVar[bool] = True
     """Whether a finding in another place belongs to the incident that is open."""
     relapse: ClassVar[int] = 200
     """Steps of quiet after which the same finding is a new incident."""
+    date_error: ClassVar[int] = 0
+    """By how many steps its date for the beginning may be off."""
 
     def __init__(self, options: Own) -> None:
         self.options = options
@@ -61,5 +65,7 @@ class Rule(Remembers, Generic[Own]):
         return f"needs {'; and '.join(missing)}" if missing else None
 
 
-SHOCKS = frozenset({"non_finite", "bad_batch", "spike", "divergence", "state_reset", "gradients_not_zeroed"})
+SHOCKS = frozenset(
+    {"non_finite", "bad_batch", "spike", "divergence", "weight_growth", "state_reset", "gradients_not_zeroed"}
+)
 """Faults that can damage any part of a model."""

@@ -104,8 +104,11 @@ class TensorRows:
     @cached_property
     def is_signal(self) -> Bools:
         """Neither indices, nor something that a mask has filled with a huge negative number."""
-        low = self["min"]
-        return (self.precision != WHOLE) & ~((low <= -9e3) & (self["max"] < low * -0.01))
+        low, high = self["min"], self["max"]
+        masked = (low <= -9e3) & (high < low * -0.01)
+        for row in np.flatnonzero(masked & (high > 0)).tolist():
+            masked[row] = self.places[row] != ("", "input")  # there it is a fill value in the data
+        return (self.precision != WHOLE) & ~masked
 
     @cached_property
     def rms(self) -> Floats:

@@ -19,6 +19,7 @@ from monitor.diagnosis.rules.spike import Spike
 from monitor.diagnosis.rules.stale_optimizer import StaleOptimizer
 from monitor.diagnosis.rules.state_reset import StateReset
 from monitor.diagnosis.rules.vanishing_gradient import VanishingGradient
+from monitor.diagnosis.rules.weight_growth import WeightGrowth
 
 RULES: tuple[type[Rule[Any]], ...] = (
     BadBatch,
@@ -33,6 +34,7 @@ RULES: tuple[type[Rule[Any]], ...] = (
     AttentionCollapse,
     RankCollapse,
     Spike,
+    WeightGrowth,
     LossScale,
     Divergence,
     VanishingGradient,

@@ -17,7 +17,7 @@ from monitor.diagnosis.step import Step
 from monitor.records.table import Bools, Floats
 
 _KIND = "attention_head"
-_ORDINARY_LOGIT = 10
+_ORDINARY_LOGIT = 3
 _ONE_HOT = 0.05
 _ADVICE = "Normalise q and k, or cap the logits; check the 1/sqrt(d) scale; lower the learning rate."
 
@@ -37,6 +37,7 @@ class AttentionCollapse(Rule[AttentionOptions]):
     needs = ((_KIND, "attention_hook"),)
     follows = SHOCKS
     relapse = 1000
+    date_error = 25
     remembers = ("_trail", "_first_logit", "_first_entropy", "_alarm_at")
 
     def __init__(self, options: AttentionOptions) -> None:

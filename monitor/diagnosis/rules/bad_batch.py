@@ -12,7 +12,7 @@ from monitor.diagnosis.baselines import Levels
 from monitor.diagnosis.rule import Factor, Options, Rule
 from monitor.diagnosis.step import Step
 
-_SETTLED_AFTER = 16
+_ENOUGH_VALUES = 256
 _EARLY_FACTOR = 1000
 _BEYOND_ANY_DATA = 1e15
 _ADVICE = "Check this batch and its preprocessing: units, fill values, a division by a tiny number."
@@ -42,7 +42,9 @@ class BadBatch(Rule[BadBatchOptions]):
             return
         levels = self._levels.fit(len(step.labels("actv")))
         size, high, count = rows.magnitude, levels.high[rows.slots], levels.count[rows.slots]
-        factor = self.options.factor * np.where(count < _SETTLED_AFTER, 5, 1) * np.where(count < 4, 10, 1)
+        factor = self.options.factor * np.where(
+            count < 4, 50, np.where(count * np.fmax(rows.elements, 1) < _ENOUGH_VALUES, 5, 1)
+        )
         huge = np.where(count == 0, size > _BEYOND_ANY_DATA, size > factor * high) & (size < np.inf)
         # The first batch can only be judged by the second.
         was_huge = (count == 1) & (size > 0) & (high > _EARLY_FACTOR * size) & (high > 100) & (rows.elements >= 16)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import pairwise
 from statistics import median
 from typing import Any
 
@@ -33,7 +34,19 @@ class Divergence(Rule[DivergenceOptions]):
     Settings = DivergenceOptions
     needs = (("scalars.loss", "grad_reduced.norm"),)
     follows = SHOCKS | {"attention_collapse", "rank_collapse", "router_collapse", "dead_layer", "overflow_risk"}
-    remembers = ("_recent", "_first", "_best", "_peak", "_trail", "_sizes", "_first_update", "_rivals", "_count")
+    date_error = _WINDOW
+    remembers = (
+        "_recent",
+        "_first",
+        "_best",
+        "_peak",
+        "_noise",
+        "_trail",
+        "_sizes",
+        "_first_update",
+        "_rivals",
+        "_count",
+    )
 
     def __init__(self, options: DivergenceOptions) -> None:
         super().__init__(options)
@@ -42,7 +55,7 @@ class Divergence(Rule[DivergenceOptions]):
         self._first: list[float] = []
         self._best: list[float] = []
         """The medians of `_recent` when that of the loss was lowest."""
-        self._peak = 0.0
+        self._peak = self._noise = 0.0
         self._trail = Trail()
         self._sizes = np.zeros(0)
         """The activations' at that time."""
@@ -77,6 +90,7 @@ class Divergence(Rule[DivergenceOptions]):
             if not self._best or (now[0] < self._best[0] if self._peak else self._count < 4 * _WINDOW):
                 self._peak = self._peak if self._best else max(self._peak, now[0])
                 self._best, self._sizes = now, step.dense("actv", "rms")
+                self._noise = median(abs(b[0] - a[0]) for a, b in pairwise(self._recent))
 
     def _medians(self) -> list[float]:
         return [median(column) for column in zip(*self._recent, strict=True)]
@@ -91,7 +105,7 @@ class Divergence(Rule[DivergenceOptions]):
     def _climb(self, step: Step, now: list[float]) -> Anomaly | None:
         best, has_loss = self._best, self._peak > 0 and not self._rivals
         if has_loss:
-            if now[0] < self.options.factor * best[0] or now[0] - best[0] < 0.2 * self._peak:
+            if now[0] < self.options.factor * best[0] or now[0] - best[0] < max(0.2 * self._peak, 3 * self._noise):
                 return None
         elif not now[1] > 1000 * max(best[1], self._first[1]) > 0:
             return None
@@ -102,10 +116,9 @@ class Divergence(Rule[DivergenceOptions]):
             return None
         which, label = (0, "loss") if has_loss else (1, "gradient norm")
         message = f"The {label} has climbed from {best[which]:.4g} to {now[which]:.4g}, and stays up."
-        began = step.number
-        if len(self._trail.steps):
-            steps, values = self._trail.of(which)
-            began = onset(np.append(steps, step.number), np.append(values, math.log(now[which])))[0]
+        began = self._onset(step, which, now)[0]
+        if now[2] > 3 * best[2] > 0 and growth.max() < 3 * now[2] / best[2] and step.rows("update"):
+            return self._blame_updates(step, message, now, began)
         if rows is None or growth.max() < 3:
             evidence = {"kind": "scalars", "row": "loss" if has_loss else "grad_norm", "value": now[which]}
             return Anomaly("loss", message, "loss", evidence=evidence, step=began, op="value")
@@ -113,6 +126,22 @@ class Divergence(Rule[DivergenceOptions]):
         module = rows.places[row][0]
         message += f" The first tensor that grew with it is {rows.table.name[row]}, {growth[row]:.3g}-fold."
         return replace(rows.anomaly(row, "norm", module, message, "forward"), step=began, micro_step=None)
+
+    def _onset(self, step: Step, which: int, now: list[float]) -> tuple[int, int]:
+        """A median stands for the middle of its window."""
+        steps, values = self._trail.of(which) if len(self._trail.steps) else (np.zeros(0), np.zeros(0))
+        middle = step.number - 1 - _WINDOW // 2
+        earlier = steps < middle
+        return onset(np.append(steps[earlier], middle), np.append(values[earlier], math.log(now[which])))
+
+    def _blame_updates(self, step: Step, message: str, now: list[float], loss_began: int) -> Anomaly:
+        rows = step.rows("update")
+        assert rows is not None
+        (began, foot), growth = self._onset(step, 2, now), now[2] / self._best[2]
+        row = int(np.where(rows.elements >= np.median(rows.elements), np.nan_to_num(rows["ratio"]), 0).argmax())
+        message += f" The updates have grown {growth:.3g}-fold; this parameter's are the largest for its size."
+        found = rows.anomaly(row, "norm", rows.table.name[row], message, "update")
+        return replace(found, step=began if foot else loss_began)
 
 
 def _oversized_update(step: Step) -> dict[str, Any] | None:

@@ -57,7 +57,8 @@ class NoGradient(Rule[NoGradientOptions]):
         self._streaks.add(step.number, failed, reached)
         for began, slots in self._streaks.groups(failed, np.maximum(self.options.patience, 4 * self._longest)):
             labels = step.labels(kind)
-            last = max(slots, key=lambda slot: step.call_order[labels[slot][0], module_of(labels[slot][1])])
+            order, sizes = step.call_order, step.dense(kind, "elements")
+            last = max(slots, key=lambda slot: (order[labels[slot][0], module_of(labels[slot][1])], sizes[slot]))
             rows, row = step.row_of(kind, last)
             message = f"Its module runs, but no gradient reaches it.{among(slots)}"
             found = rows.anomaly(row, "norm", rows.table.name[row], message, "backward", parameters=names(step, slots))

@@ -18,7 +18,7 @@ from monitor.diagnosis.tracing import finding, trace_forward, trace_gradients, t
 class NonFinite(Rule[Options]):
     name = "non_finite"
     needs = (("actv", "actv_grad", "grad_unreduced", "grad_reduced", "param_origin", "param_updated", "scalars.loss"),)
-    follows = frozenset({"bad_batch", "spike", "divergence", "overflow_risk", "loss_scale"})
+    follows = frozenset({"bad_batch", "spike", "divergence", "weight_growth", "overflow_risk", "loss_scale"})
     sudden = True
     relapse = 0
     remembers = ("_masks", "_sound_buffers", "_blamed_buffer")

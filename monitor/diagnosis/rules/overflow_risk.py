@@ -43,7 +43,8 @@ class OverflowRisk(Rule[OverflowRiskOptions]):
         near = half & (rows.magnitude >= self.options.fraction * _LIMIT) & (rows.magnitude < np.inf)
         if not near.any():
             return
-        row = int(near.argmax())
+        # The layer that makes the large values, not one after it that adds a little.
+        row = int((half & (rows.magnitude >= 0.3 * rows.magnitude[near.argmax()])).argmax())
         module, side = rows.places[row]
         size = rows.magnitude[row]
         steps, sizes = self._trail.of(rows.slots[row])

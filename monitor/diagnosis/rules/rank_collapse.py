@@ -1,6 +1,7 @@
 """A weight matrix that has come to act along a single direction.
 
-Training lowers the stable rank of healthy layers too, often to below 2, so only its end point or a sudden fall counts.
+Training lowers the stable rank of healthy layers too, as their first direction grows: to 1.1 in the output layer of a
+language model, which learns the tokens' frequencies. But their other directions do not shrink.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ from monitor.diagnosis.memory import Trail, onset, padded
 from monitor.diagnosis.rule import SHOCKS, Factor, Options, Rule
 from monitor.diagnosis.step import Step, module_of
 from monitor.diagnosis.tensor_rows import dimensions
+from monitor.records.table import Bools, Floats
 
 _KIND = "linear_hook"
 _FULL_RANK = 2
@@ -23,21 +25,25 @@ _ADVICE = "Check its initialisation and any regulariser on it; lower the learnin
 
 
 class RankOptions(Options):
-    sr: Factor = 1.1
-    """Frobenius norm over spectral norm. At 1.1 one direction holds 83% of the energy."""
+    sr: Factor = 1.08
+    """Frobenius norm over spectral norm. The first and the last matrix may come three times nearer to 1."""
+    shrunk_sr: Factor = 1.4
+    """The same for a matrix whose other directions have shrunk to half, and faster than the other layers'."""
 
 
 class RankCollapse(Rule[RankOptions]):
     name = "rank_collapse"
     Settings = RankOptions
     needs = ((_KIND,),)
-    follows = SHOCKS | {"attention_collapse"}
+    follows = SHOCKS | {"attention_collapse", "router_collapse", "dead_layer"}
     relapse = 1000
-    remembers = ("_trail", "_first")
+    date_error = 25
+    remembers = ("_ranks", "_rests", "_first", "_widest", "_sr_when_widest")
 
     def __init__(self, options: RankOptions) -> None:
         super().__init__(options)
-        self._trail = Trail()
+        self._ranks, self._rests = Trail(), Trail()
+        self._widest, self._sr_when_widest = np.zeros(0), np.zeros(0)
         self._first = np.zeros(0)
         """0 for a matrix that began as zeros, and so begins with few directions."""
 
@@ -47,22 +53,36 @@ class RankCollapse(Rule[RankOptions]):
         sr, largest = step.dense(_KIND, "sr"), step.dense(_KIND, "kernel_norm")
         first = padded(self._first, len(sr))
         self._first = np.where(np.isnan(first), np.where(largest == 0, 0, sr), first)
-        self._trail.add(step.number, -np.log(sr))
-        low = sr < self.options.sr
-        fell = low & (self._first >= _FULL_RANK)
+        self._ranks.add(step.number, -np.log(sr))
+        shrunk = self._has_shrunk(step, sr, largest * np.sqrt(np.maximum(sr * sr - 1, 1e-8)))
+        order = step.record.tables[_KIND].values["kernel_norm"]
+        outer = (largest == order[0]) | (largest == order[-1])  # by value, to take in tied weights
+        low = sr - 1 < (self.options.sr - 1) / np.where(outer, 3, 1)
+        fell = (low | shrunk) & (self._first >= _FULL_RANK)
         born_low = [s for s in np.flatnonzero(low & (self._first > 0) & (self._first < 1.01)) if _is_wide(step, int(s))]
         if not (fell.any() or born_low):
             return
         slot = int(np.where(fell, sr, np.inf).argmin() if fell.any() else born_low[0])
         rows, row = step.row_of(_KIND, slot)
-        steps, falls = self._trail.of(slot)
-        began, foot = onset(steps, falls) if fell.any() else (int(steps[0]), 0)
-        past = f"down from {np.exp(-falls[foot]):.3g} at step {steps[foot]:.0f}" if fell.any() else "from the start"
+        steps, falls = (self._rests if shrunk[slot] else self._ranks).of(slot)
+        began = onset(steps, falls)[0] if fell.any() else int(steps[0])
+        past = f"down from {self._first[slot]:.3g}" if fell.any() else "from the start"
         message = (
             f"Its weight has collapsed: one direction holds {min(sr[slot] ** -2, 1):.0%} of its energy "
             f"(sr {sr[slot]:.3g}, {past})."
         )
         yield replace(rows.anomaly(row, "sr", rows.table.name[row], message, "update"), step=began, advice=_ADVICE)
+
+    def _has_shrunk(self, step: Step, sr: Floats, rest: Floats) -> Bools:
+        """`rest` is the norm of all directions but the first."""
+        self._rests.add(step.number, -np.log(rest))
+        widest = padded(self._widest, len(sr))
+        self._sr_when_widest = np.where(rest <= widest, padded(self._sr_when_widest, len(sr)), sr)
+        self._widest = np.fmax(widest, rest)
+        kept = rest / self._widest
+        others = kept[np.isfinite(kept) & (self._first >= _FULL_RANK)]
+        by_weight_decay = np.sort(others)[len(others) // 2] if len(others) > 1 else 1
+        return (kept < 0.55 * by_weight_decay) & (sr < np.minimum(self.options.shrunk_sr, 0.75 * self._sr_when_widest))
 
 
 def _is_wide(step: Step, slot: int) -> bool:

@@ -40,7 +40,7 @@ class Spike(Rule[SpikeOptions]):
     follows = SHOCKS | {"attention_collapse", "rank_collapse", "router_collapse", "dead_layer", "overflow_risk"}
     sudden = True
     relapse = 15
-    remembers = ("_loss", "_gradient", "_jumps", "_lead", "_trained", "_signed", "_turns")
+    remembers = ("_loss", "_gradient", "_jumps", "_lead", "_trained", "_signed", "_turns", "_rate")
 
     def __init__(self, options: SpikeOptions) -> None:
         super().__init__(options)
@@ -49,6 +49,7 @@ class Spike(Rule[SpikeOptions]):
         """The first sign of what may become a spike."""
         self._trained = np.zeros(0)
         self._signed = self._turns = False
+        self._rate = 0.0
 
     def check(self, step: Step) -> Iterator[Anomaly]:
         sign = self._loss_sign(step) or self._gradient_sign(step) or self._activation_sign(step)
@@ -59,14 +60,14 @@ class Spike(Rule[SpikeOptions]):
         found, lead = self._jumps.first(step, self._loss_rose(step)), self._lead
         if lead and found.phase != "data":
             found = Anomaly(**lead)
-            sign = f"At step {step.number} {sign[0].lower()}{sign[1:]}"
-            found = replace(found, message=f"{found.message} {sign}")
+            found = replace(found, message=f"{found.message} At step {step.number} {sign[0].lower()}{sign[1:]}")
         else:
             found = replace(found, message=f"{sign} {found.message}")
-        yield recast(Cause, found) if found.phase == "data" else found
+        yield recast(Cause, found) if found.phase == "data" or "lr_before" in found.evidence else found
 
     def learn(self, step: Step) -> None:
         self._follow_lead(step)
+        self._rate = step.scalar("lr") or 0.0
         loss = step.scalar("loss")
         self._signed |= loss is not None and loss < 0
         self._turns = self._turns or step.takes_turns
@@ -80,24 +81,31 @@ class Spike(Rule[SpikeOptions]):
 
     def _loss_sign(self, step: Step) -> str | None:
         loss, usual = step.scalar("loss"), self._loss
-        if loss is None or not math.isfinite(loss) or not usual.mature or self._turns:
+        if loss is None or not math.isfinite(loss) or not usual.count or self._turns:
             return None
+        message = f"The loss jumped to {loss:.4g} from about {usual.median:.4g}."
+        if not usual.mature:
+            steeper = (step.gradient_norm or 0) > 5 * max(self._gradient.window, default=math.inf)
+            return message if steeper and not self._signed and loss > 20 * max(usual.window) > 0 else None
         # Near zero, one hard example can multiply the loss, and a loss that can be negative has no scale.
         converged = self._signed or usual.median < 0.1 * usual.peak
         least = 2 * usual.peak if converged else 0.25 * usual.median
         if self._after_large_update(step):
             least = min(least, 0.5 * usual.peak)
-        if usual.sigmas(loss) > self.options.sigmas and loss - usual.median > max(3 * usual.excess, least):
-            return f"The loss jumped to {loss:.4g} from about {usual.median:.4g}."
-        return None
+        caution = 1 + usual.WINDOW / usual.count  # a short past has shown little of the tail
+        least = max(least, 3 * caution * usual.excess)
+        stands_out = usual.sigmas(loss) > self.options.sigmas * caution**0.5 and loss - usual.median > least
+        return message if stands_out else None
 
     def _gradient_sign(self, step: Step) -> str | None:
         norm, usual = step.gradient_norm, self._gradient
         if norm is None or not math.isfinite(norm) or not usual.count or self._newly_trained(step):
             return None
         factor = self.options.factor
-        if not usual.mature or (self._loss.mature and not self._loss_rose(step)):
+        if usual.count < 3 or (self._loss.mature and not self._loss_rose(step)):
             factor *= 5
+        elif not usual.mature:
+            factor *= 2
         elif self._after_large_update(step):
             factor = factor**0.5
         if norm > factor * max(usual.highest, usual.median):
@@ -105,7 +113,7 @@ class Spike(Rule[SpikeOptions]):
         return None
 
     def _activation_sign(self, step: Step) -> str | None:
-        jump = self._jumps.of(step, "actv", Series.MATURE)
+        jump = self._jumps.of(step, "actv", least_count=4)
         if not len(jump) or jump.max() < 3:
             return None
         widespread = self._after_large_update(step) and (jump > 3).sum() >= max(2, 0.1 * len(jump))
@@ -147,6 +155,8 @@ class Spike(Rule[SpikeOptions]):
             found = self._jumps.first(step, loss_rose)
         elif not step.skipped and (self._jumps.of_update(step) > _UPDATE_JUMP or self._starts_too_fast(step)):
             found = self._jumps.in_update(step)
+            if found and (step.scalar("lr") or 0) > 3 * self._rate > 0:
+                found.evidence["lr_before"] = self._rate
         self._lead = plain(vars(found)) if found else None
 
     def _starts_too_fast(self, step: Step) -> bool:

@@ -34,7 +34,8 @@ class StateReset(Rule[Options]):
         signs = (self._started_anew(step), self._moments_fell(step), self._momentum_vanished(step))
         for kind, op, lost, what in signs:
             if lost.any():
-                rows, row = step.row_of(kind, int(lost.argmax()))
+                sizes = np.nan_to_num(step.dense("param_origin", "elements"))
+                rows, row = step.row_of(kind, int(np.where(lost, sizes, -1).argmax()))
                 message = f"The optimizer lost its state for {lost.sum()} parameters: {what}."
                 yield recast(Cause, rows.anomaly(row, op, rows.table.name[row], message, "update"), advice=_ADVICE)
                 return
@@ -69,4 +70,11 @@ class StateReset(Rule[Options]):
         tested = (step.dense("grad_reduced", "zeros") < 0.5) & (np.abs(before - 0.5) > 0) & (before < 1)
         zeroed = tested & (now == 0.5)
         every = zeroed.sum() == tested.sum() and step.dense("grad_reduced", "elements")[zeroed].sum() >= 256
-        return "other", "mean", zeroed & (every and zeroed.sum() >= 3), "their momentum was zero before this step"
+        # The sign of NaN counts as zero too.
+        sound = all(rows.sound for kind in ("grad_reduced", "update") if (rows := step.rows(kind)))
+        return (
+            "other",
+            "mean",
+            zeroed & (every and sound and zeroed.sum() >= 3),
+            "their momentum was zero before this step",
+        )

@@ -17,7 +17,7 @@ _ADVICE = "Look for saturating activations and too small an initialisation; add 
 
 class VanishingOptions(Options):
     ratio: Fraction = 1e-4
-    """The first layer's gradient norm over the largest; the second layer's may be ten times that."""
+    """The first layer's gradient norm over the largest; the next layers' may be ten times that."""
     patience: Steps = 10
     """Steps in a row without recovery."""
 
@@ -43,7 +43,9 @@ class VanishingGradient(Rule[VanishingOptions]):
         largest, patience = np.fmax.reduce(norms), self.options.patience
         layers = _layers(step, rows, norms) if (norms < self.options.ratio * largest).any() else []
         ratios = [norms[row] / largest for row in layers]
-        if len(ratios) < 3 or not (ratios[0] < self.options.ratio and ratios[1] < 10 * self.options.ratio):
+        if len(ratios) < 3 or not (
+            ratios[0] < self.options.ratio and max(ratios[: _front(step, rows, layers)]) < 10 * self.options.ratio
+        ):
             self._since, self._ratios = None, []
             return
         self._since = step.number if self._since is None else self._since
@@ -58,6 +60,19 @@ class VanishingGradient(Rule[VanishingOptions]):
             )
             found = rows.anomaly(row, "norm", module_of(rows.table.name[row]), message, "backward")
             yield replace(found, step=self._since, advice=_ADVICE)
+
+
+def _front(step: Step, rows: TensorRows, layers: list[int]) -> int:
+    """How many layers must be starved: a quarter, and all beside the first, since q and k begin with little."""
+    beside, activations = 1, step.rows("actv")
+    places = [step.call_order.get((rows.stages[row], module_of(rows.table.name[row]))) for row in layers]
+    if activations and places[0] is not None:
+        inputs = activations["norm"]
+        beside = max(
+            (n for n, place in enumerate(places, 1) if place is not None and inputs[place] == inputs[places[0]]),
+            default=1,
+        )
+    return max(beside + 1, len(layers) // 4)
 
 
 def _layers(step: Step, rows: TensorRows, norms: np.ndarray) -> list[int]:
