@@ -16,7 +16,7 @@ from monitor.records.table import Floats, Ints, Table, object_column
 
 _FROM_OWN_BATCH = {
     *("actv", "actv_grad", "grad_unreduced", COMMUNICATION),
-    *("attention_hook", "attention_head", "moe_router_logit_hook", "scalars"),
+    *("attention_hook", "attention_head", "moe_router_logit_hook", "expert_load", "scalars"),
 }
 """Kinds that differ between ranks by design. The others describe what every rank has a replica of."""
 
@@ -27,6 +27,7 @@ _REDUCTIONS: dict[str, tuple[np.ufunc, float]] = {
     "max_logit": (np.maximum, -np.inf),
     "nans": (np.add, 0.0),
     "infs": (np.add, 0.0),
+    "tokens": (np.add, 0.0),
 }
 """How parts combine, and what a missing part counts as. Any other op is a mean, weighted by size."""
 

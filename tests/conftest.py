@@ -37,8 +37,11 @@ class Recording:
         self.directory = directory
         self.monitors = []
 
-    def start(self, model, optimizer=None, config=None, **options):
-        monitor = TrainerMon({"output_dir": self.directory, **(config or {})}).monitor(model, optimizer, **options)
+    def start(self, model, optimizer=None, config=None, rules=(), **options):
+        monitor = TrainerMon({"output_dir": self.directory, **(config or {})})
+        for rule in rules:
+            monitor.add_rule(rule)
+        monitor.monitor(model, optimizer, **options)
         self.monitors.append(monitor)
         return monitor
 

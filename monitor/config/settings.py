@@ -167,7 +167,7 @@ class Settings(_Section):
     alert: Alert = Alert()
     """msprobe's [alert rules](alerts.md)."""
     cc_distribution: Communication = Communication()
-    """Checked, but has no effect."""
+    """msprobe's communication monitoring. Checked, but has no effect."""
 
     def without_effect(self) -> list[str]:
         return ["cc_distribution"] if self.cc_distribution.enable else []

@@ -63,7 +63,7 @@ class Step:
         if family not in self._slotted:
             self._slotted.add(family)
             for other, rows in self._rows.items():
-                if _family(other) == family and (family != "parameters" or other in _PARAMETER_KINDS):
+                if _family(other) == family:
                     rows.slots  # noqa: B018  (gives new names their slots, before any array is sized)
         return self._families[family].labels
 
@@ -90,6 +90,12 @@ class Step:
             return np.nan
         norms, optimizer = self.dense(kind, "norm"), self.dense("update", "optimizer")
         return total(norms[optimizer != 0] if (optimizer > 0).any() else norms)
+
+    @cached_property
+    def batch_size(self) -> float:
+        """The elements of the first recorded tensor, over all micro-steps; NaN where that is unknown."""
+        rows = self.rows("actv")
+        return float(rows.elements[rows.slots == rows.slots[0]].sum()) if rows else np.nan
 
     @property
     def gradient_kind(self) -> str:

@@ -24,11 +24,11 @@ _ADVICE = "Normalise q and k, or cap the logits; check the 1/sqrt(d) scale; lowe
 
 class AttentionOptions(Options):
     max_logit: Factor = 100
-    """The head's largest logit must pass this..."""
+    """What the head's largest logit must pass."""
     growth: Factor = 5
-    """...and be this many times its first..."""
+    """How many times its first value that logit must be."""
     entropy: Fraction = 0.4
-    """...and its entropy be below this part of its first."""
+    """The part of its first value that the entropy must be below."""
 
 
 class AttentionCollapse(Rule[AttentionOptions]):

@@ -40,7 +40,18 @@ class Spike(Rule[SpikeOptions]):
     follows = SHOCKS | {"attention_collapse", "rank_collapse", "router_collapse", "dead_layer", "overflow_risk"}
     sudden = True
     relapse = 15
-    remembers = ("_loss", "_gradient", "_jumps", "_lead", "_trained", "_signed", "_turns", "_rate")
+    remembers = (
+        "_loss",
+        "_gradient",
+        "_jumps",
+        "_lead",
+        "_trained",
+        "_signed",
+        "_turns",
+        "_rate",
+        "_batch_size",
+        "_lead_is_faint",
+    )
 
     def __init__(self, options: SpikeOptions) -> None:
         super().__init__(options)
@@ -49,7 +60,8 @@ class Spike(Rule[SpikeOptions]):
         """The first sign of what may become a spike."""
         self._trained = np.zeros(0)
         self._signed = self._turns = False
-        self._rate = 0.0
+        self._rate = self._batch_size = 0.0
+        self._lead_is_faint = False
 
     def check(self, step: Step) -> Iterator[Anomaly]:
         sign = self._loss_sign(step) or self._gradient_sign(step) or self._activation_sign(step)
@@ -58,7 +70,7 @@ class Spike(Rule[SpikeOptions]):
                 yield found
             return
         found, lead = self._jumps.first(step, self._loss_rose(step)), self._lead
-        if lead and found.phase != "data":
+        if lead and not self._lead_is_faint and found.phase != "data":
             found = Anomaly(**lead)
             found = replace(found, message=f"{found.message} At step {step.number} {sign[0].lower()}{sign[1:]}")
         else:
@@ -68,6 +80,8 @@ class Spike(Rule[SpikeOptions]):
     def learn(self, step: Step) -> None:
         self._follow_lead(step)
         self._rate = step.scalar("lr") or 0.0
+        if step.batch_size > 0:
+            self._batch_size += (step.batch_size - self._batch_size) * (0.1 if self._batch_size else 1)
         loss = step.scalar("loss")
         self._signed |= loss is not None and loss < 0
         self._turns = self._turns or step.takes_turns
@@ -93,15 +107,15 @@ class Spike(Rule[SpikeOptions]):
         if self._after_large_update(step):
             least = min(least, 0.5 * usual.peak)
         caution = 1 + usual.WINDOW / usual.count  # a short past has shown little of the tail
-        least = max(least, 3 * caution * usual.excess)
-        stands_out = usual.sigmas(loss) > self.options.sigmas * caution**0.5 and loss - usual.median > least
+        least, noise = max(least, 3 * caution * usual.excess), self._extra_noise(step)
+        stands_out = usual.sigmas(loss) > self.options.sigmas * noise * caution**0.5 and loss - usual.median > least
         return message if stands_out else None
 
     def _gradient_sign(self, step: Step) -> str | None:
         norm, usual = step.gradient_norm, self._gradient
         if norm is None or not math.isfinite(norm) or not usual.count or self._newly_trained(step):
             return None
-        factor = self.options.factor
+        factor = self.options.factor * self._extra_noise(step)
         if usual.count < 3 or (self._loss.mature and not self._loss_rose(step)):
             factor *= 5
         elif not usual.mature:
@@ -132,6 +146,10 @@ class Spike(Rule[SpikeOptions]):
             return False
         return self._loss.sigmas(loss) > 4 and loss - self._loss.median > 0.05 * abs(self._loss.median)
 
+    def _extra_noise(self, step: Step) -> float:
+        """A mean over a smaller batch than usual scatters more."""
+        return math.sqrt(self._batch_size / step.batch_size) if self._batch_size > step.batch_size > 0 else 1.0
+
     def _after_large_update(self, step: Step) -> bool:
         return self._lead is not None and self._lead["phase"] == "update" and self._lead["step"] < step.number
 
@@ -148,11 +166,14 @@ class Spike(Rule[SpikeOptions]):
         lead = self._lead
         if lead and not (raised or (lead["phase"] == "update" and step.number - lead["step"] < _LEAD_STEPS)):
             self._lead = None
+        self._lead_is_faint = False
         if self._lead:
             return
         found = None
         if raised and usual.mature:
             found = self._jumps.first(step, loss_rose)
+            # One ordinary bump that happens to come just before a spike is not its beginning.
+            self._lead_is_faint = (norm or 0) < 2 * usual.highest and not self._loss_sign(step)
         elif not step.skipped and (self._jumps.of_update(step) > _UPDATE_JUMP or self._starts_too_fast(step)):
             found = self._jumps.in_update(step)
             if found and (step.scalar("lr") or 0) > 3 * self._rate > 0:

@@ -51,14 +51,10 @@ class StateReset(Rule[Options]):
 
     def _moments_fell(self, step: Step) -> tuple[str, str, Bools, str]:
         """An average of squares cannot fall faster than its beta."""
-        rows = step.rows("exp_avg_sq")
-        now = np.full(len(step.labels("update")), np.nan)
-        if rows:
-            known = rows.slots < len(now)
-            now[rows.slots[known]] = rows["norm"][known]
+        now = step.dense("exp_avg_sq", "norm")
         ratios = now / padded(self._second_moments, len(now))
         fell = ratios < 0.6 * _SMALLEST_BETA ** max(step.number - self._last_step, 1)
-        if rows:
+        if step.rows("exp_avg_sq"):
             self._second_moments, self._last_step = now, step.number
         most = fell.sum() > 0.5 * np.isfinite(ratios).sum()
         return "exp_avg_sq", "norm", fell & most, "their second moments fell faster than they can decay"
