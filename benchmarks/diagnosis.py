@@ -45,7 +45,7 @@ def span(values):
 
 
 def print_faults(results):
-    print("| Fault | Runs | Found | Right place | Dated off by | Reported after | Other incidents | Alerts on time |")
+    print("| Fault | Runs | Found | Right place | Dated off by | Reported after | Other incidents | Alerts before it |")
     print("|---|---|---|---|---|---|---|---|")
     for scenario, runs in results.items():
         found = [(answer, incidents[0]) for answer, incidents, _, _ in runs if incidents]
@@ -57,8 +57,7 @@ def print_faults(results):
             span(first.step - answer.step for answer, first in found),
             span(first.found_step - answer.step for answer, first in found),
             sum(len(incidents[1:]) for _, incidents, _, _ in runs),
-            # A first alert from before the fault is a false alarm, which the real ones drown in.
-            sum(alert is not None and alert >= answer.step for answer, _, _, alert in runs),
+            sum(alert is not None and alert < answer.step for answer, _, _, alert in runs),
         )
         print("|", " | ".join(map(str, cells)), "|")
 
@@ -85,7 +84,7 @@ def print_warning_time(runs):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", choices=("held-out", "tuning"), default="held-out")
-    parser.add_argument("--seeds", type=int, nargs="+", default=[3, 4])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[5, 6])
     parser.add_argument("--only", default="", help="a regular expression for scenario-model")
     options = parser.parse_args()
     chosen = {"held-out": (*models.HELD_OUT.values(), *models.PRETRAINED), "tuning": models.SMALL}[options.models]

@@ -233,7 +233,7 @@ def batch_of_garbage(job, at):
     return Answer(at, ("loss",), ("loss",))
 
 
-@fault(*m.TRANSFORMERS, steps=160)
+@fault(*m.TRANSFORMERS, steps=250)
 def attention_collapse(job, at):
     name = next(name for name, module in job.model.named_modules() if _queries_and_keys(module))
     grow(job, at, 1.025, *_queries_and_keys(job.model.get_submodule(name)))

@@ -55,6 +55,7 @@ class Diagnosis:
         self._failed: set[str] = set()
         self._families: Families = defaultdict(Slots)
         self._seen: dict[str, set[str]] = {}
+        self._unchecked: dict[str, str] | None = None
         self._step: Step | None = None
         self._learnt = False
         self._previous_step = -1
@@ -71,10 +72,13 @@ class Diagnosis:
     @property
     def unchecked(self) -> dict[str, str]:
         """Why each of the rules that could not run did not."""
-        reasons = {rule.name: self._why_not(rule) for rule in self._rules}
-        return {name: reason for name, reason in reasons.items() if reason}
+        if self._unchecked is None:
+            reasons = {rule.name: self._why_not(rule) for rule in self._rules}
+            self._unchecked = {name: reason for name, reason in reasons.items() if reason}
+        return self._unchecked
 
     def retune(self, settings: Any) -> None:
+        self._unchecked = None
         for rule in self._rules:
             rule.options = getattr(settings, rule.name, rule.options)
 
@@ -169,13 +173,15 @@ class Diagnosis:
                 yield
         except Exception as error:
             self._failed.add(rule.name)
-            rule.wants_detail = False
+            rule.wants_detail, self._unchecked = False, None
             self._on_failure(rule.name, error, step.number)
 
     def _note_kinds(self, record: StepRecord) -> None:
         for kind, table in record.tables.items():
-            seen = self._seen.setdefault(kind, set())
-            seen.update({"loss", "loss_scale"}.intersection(table.name) if kind == "scalars" else table.values)
+            ops = {"loss", "loss_scale"}.intersection(table.name) if kind == "scalars" else table.values.keys()
+            if kind not in self._seen or not ops <= self._seen[kind]:
+                self._seen.setdefault(kind, set()).update(ops)
+                self._unchecked = None
 
     def _why_not(self, rule: Rule[Any]) -> str | None:
         if not rule.options.enabled:

@@ -7,6 +7,7 @@ import numpy as np
 from monitor.records.table import Ints
 
 UPDATE_EXACT_UP_TO = 2**16
+UPDATE_RUN = 8
 _UPDATE_SAMPLE = 2**14
 ATTENTION_EXACT_UP_TO = 2**22
 
@@ -22,7 +23,7 @@ def update_sample(rows: int, size: int) -> tuple[int, Ints]:
 
     Runs spare cache misses, but a tall matrix, of which a step may touch few rows, needs all the places it can get.
     """
-    run = 8 if rows <= 1024 and size % 8 == 0 else 1
+    run = UPDATE_RUN if rows <= 1024 and size % UPDATE_RUN == 0 else 1
     return run, spread(size // run, _UPDATE_SAMPLE // run)
 
 

@@ -22,7 +22,7 @@ INTEGERS = [torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64, torc
 def observe(request, recording, monkeypatch):
     """Passes tensors to a model, and returns their rows and histograms."""
     if request.param == "portable":  # the path of every other device, here on the CPU and in small pieces
-        monkeypatch.setattr(meter, "_plain_address", lambda tensor: 0)
+        monkeypatch.setattr(meter, "plain_address", lambda tensor: 0)
         monkeypatch.setattr(meter, "_for_cpu_kernels", lambda values: None)
         monkeypatch.setattr(portable, "PIECE", 50_000)
 

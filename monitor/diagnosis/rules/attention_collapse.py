@@ -13,7 +13,7 @@ import numpy as np
 from monitor.diagnosis.anomaly import Anomaly
 from monitor.diagnosis.memory import Trail, onset, padded
 from monitor.diagnosis.rule import SHOCKS, Factor, Fraction, Options, Rule
-from monitor.diagnosis.step import Step
+from monitor.diagnosis.step import Step, module_of
 from monitor.records.table import Bools, Floats
 
 _KIND = "attention_head"
@@ -92,7 +92,7 @@ class AttentionCollapse(Rule[AttentionOptions]):
         return saturated
 
     def _watch(self, step: Step, nearness: Floats) -> None:
-        """Between samples, the activations of an attention module stand in: logits go with their square."""
+        """Between samples, the projections of an attention module's input stand in: logits go with their square."""
         rows, nearest = step.rows("actv"), dict[tuple[int, str], float]()
         for (stage, name, _), near in zip(step.labels(_KIND), nearness.tolist(), strict=True):
             nearest[stage, name] = max(nearest.get((stage, name), 0), near if near > 0 else 0)
@@ -100,12 +100,13 @@ class AttentionCollapse(Rule[AttentionOptions]):
             return
         sizes = step.dense("actv", "rms")
         self._alarm_at = np.full(len(sizes), np.nan)
+        norms = rows["norm"]
         for row, (module, side) in enumerate(rows.places):
-            stage = rows.stages[row]
-            near = nearest.get((stage, module.rpartition(".")[0]), 0) if side == "output" else 0
-            if 0 < near < 1:
+            parent = rows.stages[row], module_of(module)
+            near = nearest.get(parent, 0) if side == "output" else 0
+            if 0 < near < 1 and norms[row - 1] == norms[step.call_order.get(parent, row)]:
                 slot = rows.slots[row]
-                self._alarm_at[slot] = sizes[slot] * max((0.25 / near) ** 0.5, 1.25) or np.nan
+                self._alarm_at[slot] = sizes[slot] * max((0.5 / near) ** 0.5, 1.25) or np.nan
 
     def _layers(self, step: Step) -> Iterator[Anomaly]:
         """msprobe records the entropy of one head, and no logits."""

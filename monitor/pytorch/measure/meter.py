@@ -18,6 +18,7 @@ from monitor.pytorch.measure.transfer import DevicePage, fetch
 from monitor.recording.readings import EMPTY_TENSOR, PAGE_ROWS, Derived, HostPage, Pending, Reading, Ready, many
 from monitor.records.histogram import LAST_BIN
 from monitor.records.kinds import TENSOR_OPS
+from monitor.records.table import Ints
 from monitor.stats import cpu
 
 Scale = float | Tensor
@@ -34,7 +35,7 @@ def _summary_worker(dtype: torch.dtype) -> int:
     return cpu.summary_worker(_ELEMENT_TYPES[dtype]).address
 
 
-def _plain_address(tensor: Tensor) -> int:
+def plain_address(tensor: Tensor) -> int:
     """Where the elements of the commonest kind of tensor lie, in order and ready for the fused kernels; else 0."""
     plain = (
         type(tensor) in _PLAIN
@@ -82,7 +83,7 @@ class Meter:
 
     def measure(self, tensor: Tensor, scale: Scale = 1.0) -> Reading | None:
         """The `TENSOR_OPS` of `tensor / scale`; None for a tensor whose elements cannot be read."""
-        if address := _plain_address(tensor):
+        if address := plain_address(tensor):
             dtype = tensor.dtype
             page, row = self._summarise(_summary_worker(dtype), address, tensor.numel(), scale)
             return Reading(page, row, tensor.shape, _dtype_text(dtype))
@@ -90,14 +91,17 @@ class Meter:
 
     def measure_each(self, tensors: Sequence[Tensor], scale: Scale = 1.0) -> Sequence[Reading | None]:
         """As `measure`, in one call of the kernel where all the tensors are of the commonest kind."""
-        addresses = list(map(_plain_address, tensors))
+        addresses = list(map(plain_address, tensors))
         if not tensors or not all(addresses):
             return [self.measure(tensor, scale) for tensor in tensors]
         dtypes, shapes = [tensor.dtype for tensor in tensors], [tensor.shape for tensor in tensors]
         work = np.array([list(map(_summary_worker, dtypes)), addresses, list(map(Tensor.numel, tensors))])
-        page = Ready(np.empty((len(tensors), len(TENSOR_OPS))))
-        cpu.summarise_each(work, _OPENMP, torch.get_num_threads(), self._eps, float(scale), page.values)
-        return many(Reading, repeat(page), count(), shapes, map(_dtype_text, dtypes))
+        return many(Reading, repeat(self._summarise_each(work, scale)), count(), shapes, map(_dtype_text, dtypes))
+
+    def measure_parts(self, values: Any, starts: Ints, sizes: Ints) -> list[Reading]:
+        """Of stretches of a float32 array, none empty. The readings have no shape or dtype."""
+        work = np.array([np.full(len(sizes), _summary_worker(torch.float32)), values.ctypes.data + 4 * starts, sizes])
+        return many(Reading, repeat(self._summarise_each(work, 1.0)), range(len(sizes)), repeat(()), repeat(""))
 
     def count_bins(self, tensor: Tensor, scale: Scale = 1.0) -> Pending:
         """For a tensor that `measure` could read."""
@@ -117,7 +121,7 @@ class Meter:
     def sign_agreement(self, left: Tensor, right: Tensor) -> Reading | None:
         if left.shape != right.shape:
             return None
-        addresses = _plain_address(left), _plain_address(right)
+        addresses = plain_address(left), plain_address(right)
         if all(addresses) and left.dtype is right.dtype:
             element_type, threads = _ELEMENT_TYPES[left.dtype], torch.get_num_threads()
             return self.constant(cpu.sign_agreement(element_type, _OPENMP, threads, *addresses, left.numel()))
@@ -150,6 +154,11 @@ class Meter:
         out = page.address + row * HostPage.ROW_BYTES
         cpu.summarise(worker, _OPENMP, torch.get_num_threads(), address, size, self._eps, float(scale), out)
         return page, row
+
+    def _summarise_each(self, work: Ints, scale: Scale) -> Ready:
+        page = Ready(np.empty((work.shape[1], len(TENSOR_OPS))))
+        cpu.summarise_each(work, _OPENMP, torch.get_num_threads(), self._eps, float(scale), page.values)
+        return page
 
     def _measure_any(self, tensor: Tensor, scale: Scale) -> Reading | None:
         if not readable(tensor):

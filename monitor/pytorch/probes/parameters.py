@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from monitor.pytorch.events import Update
 from monitor.pytorch.inventory import Weight
 from monitor.pytorch.measure import fetch_scalar
+from monitor.pytorch.measure.changes import Snapshot
 from monitor.pytorch.probe import Context, Probe, add_row, add_rows
 from monitor.recording.readings import Origin, Reading, Row, UpdateDetail
-from monitor.stats.sampling import UPDATE_EXACT_UP_TO, update_sample
 
 
-def _with_rate(update: Update) -> list[dict[str, Any]]:
-    return [
-        group for group in (update.optimizer.param_groups if update.optimizer else ()) if group.get("lr") is not None
-    ]
+class _Before(NamedTuple):
+    rows: dict[Weight, Row]
+    snapshot: Snapshot
+    stateless: list[bool]
 
 
 class Parameters(Probe):
@@ -26,9 +25,8 @@ class Parameters(Probe):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._before: dict[Weight, tuple[Reading, Tensor]] = {}
-        self._stateless: set[Weight] = set()
-        self._samples: dict[tuple[torch.Size, torch.device], tuple[int, Tensor]] = {}
+        self._before: dict[int, _Before] = {}
+        """By the optimizer's number."""
 
     def wanted(self) -> bool:
         return self.features.parameters or self.features.updates
@@ -40,48 +38,34 @@ class Parameters(Probe):
         if self.features.parameters:
             add_rows(self.recorder.frame, "param_origin", rows.values())
         if self.features.updates:
-            state = update.optimizer.state if update.optimizer else {}
-            self._stateless = {weight for weight in update.weights if not state.get(weight.parameter)}
-            # Backwards, since the last that were read are still in the cache.
-            for weight, row in reversed(rows.items()):
-                if weight.parameter.layout is torch.strided:
-                    sample = self._sample(weight.parameter)
-                    self._before[weight] = (row.reading, sample.clone() if sample is weight.parameter else sample)
+            rows = {weight: row for weight, row in rows.items() if weight.parameter.layout is torch.strided}
+            parameters, state = [w.parameter for w in rows], update.optimizer.state if update.optimizer else {}
+            self._before[update.number] = _Before(rows, Snapshot(parameters), [not state.get(p) for p in parameters])
 
     @torch.no_grad()
     def after_update(self, update: Update) -> None:
-        frame = self.recorder.frame
         if self.features.parameters:
             rows = self.context.read_each(update.weights, [weight.parameter for weight in update.weights])
-            add_rows(frame, "param_updated", rows.values())
-        earlier = [(weight, *self._before.pop(weight)) for weight in update.weights if weight in self._before]
-        earlier = [entry for entry in earlier if entry[1].shape == entry[0].parameter.shape]
-        changes = [torch.sub(self._sample(weight.parameter), old, out=old) for weight, _, old in earlier]
-        state, groups = update.optimizer.state if update.optimizer else {}, update.groups
-        rates = {id(group): fetch_scalar(group["lr"]) for group in _with_rate(update)}
-        for (weight, before, old), change in zip(earlier, self.meter.measure_each(changes), strict=True):
+            add_rows(self.recorder.frame, "param_updated", rows.values())
+        if before := self._before.pop(update.number, None):
+            self._add_changes(update, before)
+
+    def _add_changes(self, update: Update, before: _Before) -> None:
+        optimizer, rows = update.optimizer, self.recorder.frame.rows["update"]
+        state, groups = (optimizer.state, optimizer.param_groups) if optimizer else ({}, [])
+        rates = {id(group): fetch_scalar(group["lr"]) for group in groups if group.get("lr") is not None}
+        found = zip(before.rows.items(), *before.snapshot.changes(self.meter), before.stateless, strict=True)
+        for (weight, (origin, name, old, _)), change, sampled, was_stateless in found:
             if change:
-                reading = Reading(change.source, change.row, before.shape, before.dtype)
-                parameter, group = weight.parameter, groups.get(id(weight.parameter))
+                parameter, group = weight.parameter, update.groups.get(id(weight.parameter))
                 detail = UpdateDetail(
-                    before,
-                    parameter.numel() / old.numel() if old.numel() else 1.0,
+                    old,
+                    parameter.numel() / sampled if sampled else 1.0,
                     rates.get(id(group)),
                     0 if group is None else update.number,
-                    weight in self._stateless and bool(state.get(parameter)),
+                    was_stateless and bool(state.get(parameter)),
                 )
-                frame.rows["update"].append(Row(weight.origin, weight.name, reading, detail))
-
-    def _sample(self, values: Tensor) -> Tensor:
-        """In at least float32, so that a difference is not rounded."""
-        if values.numel() > UPDATE_EXACT_UP_TO:
-            key = (values.shape, values.device)
-            if key not in self._samples:
-                run, chosen = update_sample(len(values), values.numel())
-                self._samples[key] = run, torch.from_numpy(chosen).to(values.device, non_blocking=True)
-            run, indices = self._samples[key]
-            values = values.reshape((-1, run) if run > 1 else -1).index_select(0, indices)
-        return values if values.itemsize >= 4 else values.float()
+                rows.append(Row(origin, name, Reading(change.source, change.row, old.shape, old.dtype), detail))
 
 
 class Buffers(Probe):

@@ -6,6 +6,7 @@ Importing this package loads numba. Each kernel is compiled for an element type 
 from monitor.stats.cpu.agreement import sign_agreement
 from monitor.stats.cpu.elements import ELEMENT_TYPES
 from monitor.stats.cpu.histogram import count_bins
+from monitor.stats.cpu.samples import gather_each
 from monitor.stats.cpu.summary import summarise, summarise_each, summary_worker
 from monitor.stats.cpu.team import find_openmp
 
@@ -13,6 +14,7 @@ __all__ = [
     "ELEMENT_TYPES",
     "count_bins",
     "find_openmp",
+    "gather_each",
     "sign_agreement",
     "summarise",
     "summarise_each",
