@@ -15,8 +15,13 @@ def check_actions(settings: Settings, custom: Sequence[str], has_optimizer: bool
     for key, names in (("stop_on", settings.stop_on), ("skip_on", settings.skip_on)):
         for name in names:
             if name not in known:
-                hint = did_you_mean(name[:100], known) or " Add a rule of your own before calling monitor()."
+                hint = (
+                    did_you_mean(name[:100], known)
+                    or " Give a rule's name, error or any. Add a rule of your own before monitor()."
+                )
                 raise InputError(f"{key}: {name[:100]!r} is no rule.{hint}")
+            if not getattr(getattr(settings.rules, name, None), "enabled", True) and name not in custom:
+                raise InputError(f"{key}: the rule {name} is switched off under rules. Remove one of the two.")
             if key == "skip_on" and name in too_late:
                 timely = ", ".join(rule.name for rule in RULES if rule.sudden)
                 raise InputError(f"skip_on: {name} is known only after the update. Use stop_on, or one of: {timely}.")

@@ -18,7 +18,9 @@ AFTERMATH = 25
 """Steps after a fault was last seen in which another can still be its effect."""
 _RECURRING = 3
 """A fault that has come back this often is one fault."""
+_RETURNS_LISTED = 50
 _TOGETHER = 10
+_FIRST_UPDATES = 4
 
 
 @dataclass
@@ -28,6 +30,7 @@ class _Thread:
     rule: Rule[Any]
     name: str
     began: int
+    found: int
     last: int
     priority: int
     certain: bool
@@ -47,7 +50,10 @@ class _Case:
     def amend(self, **changes: Any) -> None:
         self.incident = replace(self.incident, **changes)
 
-    def go_on(self, own: _Thread, new: _Thread, anomaly: Anomaly) -> None:
+    def go_on(self, own: _Thread, new: _Thread, anomaly: Anomaly, previous_step: int) -> None:
+        returns = self.incident.evidence.get("came_back_at", [])
+        if own.rule.sudden and own.last < previous_step and len(returns) < _RETURNS_LISTED:
+            self.amend(evidence=self.incident.evidence | {"came_back_at": [*returns, new.last]})
         own.last = new.last
         if isinstance(anomaly, Correction) and own is self.threads[0]:
             own.name = new.name
@@ -92,7 +98,7 @@ class Cases:
     def add(self, rule: Rule[Any], priority: int, anomaly: Anomaly, step: int, previous_step: int) -> int:
         """Returns the number of the incident that the anomaly opened or joined."""
         began = step if anomaly.step is None else min(int(anomaly.step), step)
-        new = _Thread(rule, str(anomaly.name), began, step, priority, isinstance(anomaly, Cause))
+        new = _Thread(rule, str(anomaly.name), began, step, step, priority, isinstance(anomaly, Cause))
         case = self._place(new, anomaly, previous_step)
         severity = "error" if anomaly.severity == "error" else case.incident.severity
         case.amend(last_step=step, severity=severity)
@@ -100,7 +106,7 @@ class Cases:
 
     def _place(self, new: _Thread, anomaly: Anomaly, previous_step: int) -> _Case:
         for case, own in self._continued(new, previous_step):
-            case.go_on(own, new, anomaly)
+            case.go_on(own, new, anomaly, previous_step)
             return case
         for case in reversed(self._cases):
             if _explains(new, case.threads[0]):
@@ -135,14 +141,17 @@ class Cases:
 
 
 def _is_better_account(better: _Thread, other: _Thread) -> bool:
-    is_gradual = other.last - other.began > _TOGETHER
-    return is_gradual and better.rule.name in other.rule.yields_to and is_inside(other.name, better.name)
+    # What goes wrong in the very first updates comes from the learning rate, whatever else it does.
+    may_yield = not other.certain and other.found > _FIRST_UPDATES
+    return may_yield and better.rule.name in other.rule.yields_to and is_inside(other.name, better.name)
 
 
 def _explains(new: _Thread, first: _Thread) -> bool:
     if _is_better_account(new, first):
         return new.began <= first.last + AFTERMATH
     if first.certain or _is_better_account(first, new) or new.rule.name not in first.rule.follows:
+        return False
+    if new.began > first.found:
         return False
     if first.rule.name not in new.rule.follows:
         return new.began <= first.began + first.date_error
@@ -154,20 +163,21 @@ def _explains(new: _Thread, first: _Thread) -> bool:
 
 def _follows(new: _Thread, anomaly: Anomaly, case: _Case, previous_step: int) -> bool:
     if new.certain:  # it can only be the same fault, seen by another rule
-        return anomaly.phase == case.incident.phase == "data" and any(t.last >= new.began for t in case.threads)
+        in_the_batch = anomaly.phase == case.incident.phase and anomaly.phase in ("data", "loss")
+        return in_the_batch and any(own.rule.sudden and own.last >= new.began for own in case.threads)
     if any(own.rule is new.rule and not new.rule.spreads for own in case.threads):
         return False
-    return any(
-        (own.rule.name in new.rule.follows or _is_better_account(own, new))
-        and own.began <= new.last
-        and (own.last >= previous_step or new.began - own.last <= _aftermath(own, new))
-        for own in case.threads
-    )
+    return any(_can_cause(own, new, previous_step) for own in case.threads)
 
 
-def _aftermath(cause: _Thread, effect: _Thread) -> int:
-    """A NaN comes at once if it comes from a shock; a collapse is seen only at the next sample."""
-    return 2 if effect.rule.name == "non_finite" or cause.rule.name == "non_finite" else AFTERMATH
+def _can_cause(cause: _Thread, effect: _Thread, previous_step: int) -> bool:
+    if not (cause.rule.name in effect.rule.follows or _is_better_account(cause, effect)):
+        return False
+    if effect.rule.sudden and not (cause.rule.sudden or cause.rule.worsens):
+        return effect.began - cause.began <= _TOGETHER + cause.date_error
+    # A NaN comes at once if it comes from a shock; a collapse is seen only at the next sample.
+    aftermath = 2 if "non_finite" in (cause.rule.name, effect.rule.name) else AFTERMATH
+    return cause.last >= previous_step or effect.began - cause.last <= aftermath
 
 
 def _account(thread: _Thread, anomaly: Anomaly) -> dict[str, Any]:

@@ -96,7 +96,8 @@ class Jumps(Remembers):
             if rows and (jumped := jump > max(_CLEAR, jump.max() ** 0.5)).any():
                 row = int(jumped.argmax())
                 module, side = rows.places[row]
-                message = f"First out of line is the gradient of {rows.table.name[row]}, at {_times(jump[row])}."
+                label = rows.table.name[row] if module else f"the model's {side}"
+                message = f"First out of line is the gradient of {label}, at {_times(jump[row])}."
                 if kind == "actv_grad" and side == "output":
                     if not module:
                         return rows.anomaly(row, "norm", "loss", message, "loss")

@@ -36,6 +36,8 @@ class Rule(Remembers, Generic[Own]):
     """The rules that give a better account of the same fault, whichever is dated first."""
     sudden: ClassVar[bool] = False
     """`check` then changes nothing, since it also runs before the update and after late scalars; `learn` does."""
+    worsens: ClassVar[bool] = False
+    """Whether it can set off a sudden fault at any time while it lasts, and not just when it begins."""
     spreads: ClassVar[bool] = True
     """Whether a finding in another place belongs to the incident that is open."""
     relapse: ClassVar[int] = 200

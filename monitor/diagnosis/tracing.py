@@ -144,7 +144,8 @@ def _weight_gradients(step: Step) -> Anomaly | None:
     if step.distributed and not local and step.rows("grad_unreduced"):
         message = f"Its gradient holds {content} after reduction, though this rank's own was sound."
         return finding("reduce", name, message, rows, row)
-    return finding("backward", name, f"Its gradient holds {content}.", rows, row)
+    unseen = "" if step.rows("actv") else " No activations were recorded, so it may have begun in the batch or forward."
+    return finding("backward", name, f"Its gradient holds {content}.{unseen}", rows, row)
 
 
 def trace_update(step: Step) -> Anomaly | None:

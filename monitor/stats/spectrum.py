@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 
 from monitor.records.table import Floats
 
-ITERATIONS = 24
-"""The error shrinks with the square of this whatever the spectrum; a random matrix, the worst case, is within 0.3%."""
+ITERATIONS = 32
+"""The error shrinks with the square of this for any spectrum; random matrices, the worst case, are within 0.2%."""
 
 
 @lru_cache(maxsize=64)

@@ -33,6 +33,15 @@ def test_a_skipped_update_leaves_weights_and_moments_alone(recording, optimizer,
     assert list(run.stats("scalars", names="skipped").step) == [20]
 
 
+def test_a_skip_that_leaves_a_buffer_spoilt_names_it(recording):
+    model = torch.nn.Sequential(torch.nn.Linear(8, 4), torch.nn.BatchNorm1d(4))
+    monitor = recording.start(model, optimizer := torch.optim.Adam(model.parameters()), {"skip_on": "non_finite"})
+    for factor in (1, 1, math.nan, 1):
+        model(factor * torch.randn(5, 8)).exp().mean().backward()
+        optimizer.step(), optimizer.zero_grad()
+    assert [(i.step, i.phase, i.name, i.action) for i in monitor.incidents] == [(2, "data", "1.running_mean", "skip")]
+
+
 def test_actions_change_nothing_in_a_healthy_run(recording):
     guarded = Loop(recording, {"skip_on": True, "stop_on": True}).run(40).state()
     assert same(guarded, Loop(recording, {"collect_times": 0}).run(40).state())
@@ -115,6 +124,7 @@ def test_an_exception_that_ends_the_job_is_in_its_description(recording):
     [
         ({"stop_on": "spikes"}, "stop_on: 'spikes' is no rule. Did you mean 'spike'"),
         ({"skip_on": "dead_layer"}, "known only after the update"),
+        ({"stop_on": "spike", "rules": {"spike": False}}, "switched off"),
         ({"skip_on": "spike"}, "needs the optimizer"),
     ],
 )

@@ -61,7 +61,7 @@ def test_a_fault_that_keeps_coming_back_stops_opening_incidents(recording):
     for _ in range(12):
         loop.run(4).run(inputs=math.nan)
     assert loop.found() == [("non_finite", 4), ("non_finite", 9), ("non_finite", 14)]
-    assert loop.monitor.incidents[-1].last_step == 59
+    assert loop.monitor.incidents[-1].evidence["came_back_at"] == list(range(19, 60, 5))
 
 
 def test_a_huge_first_batch_is_found_by_the_second(recording):
@@ -245,3 +245,43 @@ def test_the_rules_memory_does_not_grow(recording):
         tracemalloc.stop()
     assert after[1] - before[1] < 200_000
     assert len(json.dumps(loop.monitor.state_dict())) < 1.05 * state
+
+
+@pytest.mark.parametrize("earlier", ["dead_layer", "state_reset", "spike"])
+def test_bad_labels_are_not_put_down_to_an_earlier_fault(recording, earlier):
+    loop = Loop(recording).run(20)
+    if earlier == "dead_layer":
+        loop.model[2].bias.data[2:] = -10
+    elif earlier == "state_reset":
+        loop.optimizer.state.clear()
+    loop.run(targets=100 if earlier == "spike" else 1).run(14).run(targets=100)
+    assert loop.run(15).found() == [(earlier, 20), ("spike", 35)]
+
+
+def test_a_summed_loss_grows_with_its_batch(recording):
+    loop = Loop(recording)
+    for step in range(120):
+        x = torch.randn(256 if step % 37 == 36 else 2 + step % 5, 16)
+        loss = (loop.model(x) - x @ loop.teacher).square().sum()
+        loss.backward(), loop.optimizer.step(), loop.optimizer.zero_grad()
+        loop.monitor.log(loss=loss)
+    assert loop.found() == []
+
+
+def test_updates_that_round_away_after_the_rate_drops(recording):
+    loop = Loop(recording, {"rules": {"spike": False}}, lambda parameters: torch.optim.Adam(parameters, 5e-3))
+    loop.model.bfloat16().register_forward_pre_hook(lambda _module, args: args[0].bfloat16(), prepend=True)
+    loop.model.register_forward_hook(lambda _module, _args, output: output.float())
+    assert loop.run(20).found() == []
+    loop.optimizer.param_groups[0]["lr"] = 1e-6
+    assert loop.run(10).found() == [("lost_updates", 20)]
+
+
+def test_growth_inside_multihead_attention_brings_the_next_sample_forward(recording):
+    model = Lambda(lambda self, x: self.attention(x, x, x)[0], attention=nn.MultiheadAttention(16, 2))
+    monitor = recording.start(model, optimizer := torch.optim.SGD(model.parameters(), 0.01), {"feature_interval": 1000})
+    for step in range(70):
+        model.attention.in_proj_weight.data[:32] *= 1.05 if step >= 20 else 1
+        model(torch.randn(10, 4, 16)).square().mean().backward()
+        optimizer.step(), optimizer.zero_grad()
+    assert [(i.rule, i.name) for i in monitor.incidents] == [("attention_collapse", "attention")]

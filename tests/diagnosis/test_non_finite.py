@@ -47,7 +47,7 @@ def test_the_incident_is_told_once_and_is_followed_in_detail(recording, caplog):
     monitor.on_incident(told.append)
     for step in range(20):
         for micro_step in range(2):
-            model(batch(step, 4 if micro_step else None)).sum().backward()
+            model(batch(step, 4 if micro_step else None)).square().mean().backward()
         optimizer.step(), optimizer.zero_grad()
     run = recording.finish()
     (incident,) = run.incidents

@@ -70,6 +70,23 @@ def test_the_load_of_each_expert_over_a_steps_micro_batches(recording, make, top
     np.testing.assert_allclose(rows.load, rows.tokens / len(chosen), rtol=1e-5)
 
 
+def test_the_load_is_what_the_experts_are_given_whatever_the_model_calls_its_k(recording):
+    def forward(self, x):
+        chosen, result = self.gate(x).topk(2).indices, torch.zeros_like(x)
+        for index in chosen.unique().tolist():
+            result[(chosen == index).any(1)] += self.experts[index](x[(chosen == index).any(1)])
+        return result
+
+    model = Lambda(forward, gate=nn.Linear(8, 4), experts=nn.ModuleList(nn.Linear(8, 8) for _ in range(4)))
+    model.gate.requires_grad_(False).bias.data = torch.tensor([9.0, 0, 9, 0])
+    optimizer = sgd(model)
+    recording.start(model, optimizer)
+    train(model, optimizer, 25)
+    run = recording.finish()
+    assert list(run.stats("expert_load", steps=3).tokens) == [5, 0, 5, 0]
+    assert [(i.rule, i.step, i.name) for i in run.incidents] == [("router_collapse", 0, "gate")]
+
+
 def test_a_router_that_the_config_lists(recording):
     model = Lambda(lambda self, x: self.pick(x), pick=nn.Linear(8, 4))
     nn.init.zeros_(model.pick.weight)

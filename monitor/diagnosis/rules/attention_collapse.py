@@ -11,9 +11,10 @@ from dataclasses import replace
 import numpy as np
 
 from monitor.diagnosis.anomaly import Anomaly
+from monitor.diagnosis.lookout import Lookout
 from monitor.diagnosis.memory import Trail, onset, padded
 from monitor.diagnosis.rule import SHOCKS, Factor, Fraction, Options, Rule
-from monitor.diagnosis.step import Step, module_of
+from monitor.diagnosis.step import Step
 from monitor.records.table import Bools, Floats
 
 _KIND = "attention_head"
@@ -38,14 +39,14 @@ class AttentionCollapse(Rule[AttentionOptions]):
     follows = SHOCKS
     relapse = 1000
     date_error = 25
-    remembers = ("_trail", "_first_logit", "_first_entropy", "_alarm_at")
+    worsens = True
+    remembers = ("_trail", "_first_logit", "_first_entropy", "_lookout")
 
     def __init__(self, options: AttentionOptions) -> None:
         super().__init__(options)
         self._trail = Trail()
         self._first_logit, self._first_entropy = np.zeros(0), np.zeros(0)
-        self._alarm_at = np.zeros(0)
-        """The sizes of activations at which the logits may have become dangerous."""
+        self._lookout = Lookout()
 
     def check(self, step: Step) -> Iterator[Anomaly]:
         self.wants_detail = False
@@ -53,9 +54,8 @@ class AttentionCollapse(Rule[AttentionOptions]):
             yield from self._heads(step)
         elif step.rows("attention_hook") and not len(self._trail.steps):
             yield from self._layers(step)
-        elif len(self._alarm_at) and step.rows("actv"):
-            sizes = step.dense("actv", "rms")
-            self.wants_detail = bool((sizes > padded(self._alarm_at, len(sizes))).any())
+        else:
+            self.wants_detail = self._lookout.sees_danger(step)
 
     def _heads(self, step: Step) -> Iterator[Anomaly]:
         options, logit, entropy = self.options, step.dense(_KIND, "max_logit"), step.dense(_KIND, "entropy")
@@ -66,7 +66,7 @@ class AttentionCollapse(Rule[AttentionOptions]):
         limit = np.maximum(options.max_logit, options.growth * self._first_logit)
         collapsed = (logit > limit) & (entropy < options.entropy * self._first_entropy)
         collapsed |= self._in_saturated_layer(step, logit, entropy)
-        self._watch(step, logit / limit)
+        self._lookout.reset(step, _KIND, logit / limit)
         if not collapsed.any():
             return
         slot = int(np.where(collapsed, logit / limit, -1).argmax())
@@ -90,23 +90,6 @@ class AttentionCollapse(Rule[AttentionOptions]):
             layers = np.unique([f"{stage}:{name}" for stage, name, _ in step.labels(_KIND)], return_inverse=True)[1]
             saturated &= (np.bincount(layers, ~saturated) == 0)[layers]
         return saturated
-
-    def _watch(self, step: Step, nearness: Floats) -> None:
-        """Between samples, the projections of an attention module's input stand in: logits go with their square."""
-        rows, nearest = step.rows("actv"), dict[tuple[int, str], float]()
-        for (stage, name, _), near in zip(step.labels(_KIND), nearness.tolist(), strict=True):
-            nearest[stage, name] = max(nearest.get((stage, name), 0), near if near > 0 else 0)
-        if rows is None:
-            return
-        sizes = step.dense("actv", "rms")
-        self._alarm_at = np.full(len(sizes), np.nan)
-        norms = rows["norm"]
-        for row, (module, side) in enumerate(rows.places):
-            parent = rows.stages[row], module_of(module)
-            near = nearest.get(parent, 0) if side == "output" else 0
-            if 0 < near < 1 and norms[row - 1] == norms[step.call_order.get(parent, row)]:
-                slot = rows.slots[row]
-                self._alarm_at[slot] = sizes[slot] * max((0.5 / near) ** 0.5, 1.25) or np.nan
 
     def _layers(self, step: Step) -> Iterator[Anomaly]:
         """msprobe records the entropy of one head, and no logits."""

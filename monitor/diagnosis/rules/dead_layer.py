@@ -59,8 +59,8 @@ class DeadLayer(Rule[DeadLayerOptions]):
             feeder = _feeder(rows, row, _owners(step.rows("grad_reduced")))
             name = module if side == "output" else rows.places[row - 1][0] if feeder is None else feeder
             message = (
-                f"It is dead: {zeros[row]:.1%} of {rows.table.name[row]} is zero, since the values before the "
-                f"rectifier are negative (mean {rows['mean'][row - 1]:.3g}). No gradient passes those units."
+                f"It is dead: the rectifier gets negative values (mean {rows['mean'][row - 1]:.3g}) and turns "
+                f"{zeros[row]:.1%} of them into zeros. No gradient passes those units."
             )
             yield replace(rows.anomaly(row, "zeros", name, message, "forward"), step=began, advice=_ADVICE)
 

@@ -35,6 +35,7 @@ class Divergence(Rule[DivergenceOptions]):
     needs = (("scalars.loss", "grad_reduced.norm"),)
     follows = SHOCKS | {"attention_collapse", "rank_collapse", "router_collapse", "dead_layer", "overflow_risk"}
     date_error = _WINDOW
+    worsens = True
     remembers = (
         "_recent",
         "_first",
@@ -61,14 +62,17 @@ class Divergence(Rule[DivergenceOptions]):
         """The activations' at that time."""
         self._first_update: dict[str, Any] | None = None
         self._rivals = False
-        self._count = 0
+        self._count = self._steps_up = 0
 
     def check(self, step: Step) -> Iterator[Anomaly]:
         if len(self._recent) < _FIRST_WINDOW or not all(map(math.isfinite, self._recent[-1])):
             return
         now = self._medians()
         found = self._from_the_start(now) if self._count < 4 * _WINDOW else None
-        if found := found or (self._climb(step, now) if self._best else None):
+        climb = self._climb(step, now) if self._best else None
+        self._steps_up = self._steps_up + 1 if climb else 0
+        # Below the untrained model's loss it may be a bump that passes.
+        if found := found or (climb if self._steps_up > _WINDOW or now[0] >= self._peak else None):
             yield replace(found, advice=_ADVICE, severity="error")
 
     def learn(self, step: Step) -> None:
@@ -115,7 +119,7 @@ class Divergence(Rule[DivergenceOptions]):
         if has_loss and not (unstable or now[0] > 3 * self._peak):
             return None
         which, label = (0, "loss") if has_loss else (1, "gradient norm")
-        message = f"The {label} has climbed from {best[which]:.4g} to {now[which]:.4g}, and stays up."
+        message = f"The median {label} of {_WINDOW} steps has climbed from {best[which]:.4g} to {now[which]:.4g}."
         began = self._onset(step, which, now)[0]
         if now[2] > 3 * best[2] > 0 and growth.max() < 3 * now[2] / best[2] and step.rows("update"):
             return self._blame_updates(step, message, now, began)

@@ -12,7 +12,7 @@ from monitor.diagnosis.memory import Streaks, padded
 from monitor.diagnosis.rule import SHOCKS, Fraction, Options, Rule, Steps
 from monitor.diagnosis.step import Step
 from monitor.diagnosis.tensor_rows import WIDE
-from monitor.diagnosis.wording import among, names
+from monitor.diagnosis.wording import among, largest, names
 from monitor.records.table import Bools
 
 _ADVICE = "Keep the weights in float32 and use autocast, or use stochastic rounding; or raise the learning rate."
@@ -31,12 +31,12 @@ class LostUpdates(Rule[LostUpdatesOptions]):
     needs = (("update.zeros",), ("grad_reduced.zeros",))
     follows = SHOCKS
     relapse = 10**9
-    remembers = ("_streaks", "_highest_rate", "_has_moved")
+    remembers = ("_streaks", "_highest_rate", "_last_rate", "_has_moved")
 
     def __init__(self, options: LostUpdatesOptions) -> None:
         super().__init__(options)
         self._streaks = Streaks()
-        self._highest_rate = np.zeros(0)
+        self._highest_rate, self._last_rate = np.zeros(0), np.zeros(0)
         self._has_moved = False
 
     def check(self, step: Step) -> Iterator[Anomaly]:
@@ -48,16 +48,16 @@ class LostUpdates(Rule[LostUpdatesOptions]):
         if self._has_moved and not narrow.any():
             return
         rate, with_gradient = step.dense("update", "lr"), 1 - step.dense("grad_reduced", "zeros")
-        highest = padded(self._highest_rate, len(rate))
-        self._highest_rate = np.fmax(highest, rate)
+        highest, last = padded(self._highest_rate, len(rate)), padded(self._last_rate, len(rate))
+        self._highest_rate, self._last_rate = np.fmax(highest, rate), rate
         # While the rate warms up, or dies away at the end, small updates are meant.
-        at_full_rate = (rate > 0) & ~(rate > highest) & ~(rate < 0.1 * highest)
-        tested = at_full_rate & (with_gradient > 0) & (narrow | (not self._has_moved))
+        meant = (rate > last) | ((rate < last) & (rate < 0.1 * highest))
+        tested = (rate > 0) & (with_gradient > 0) & (narrow | (not self._has_moved))
         lost = 1 - (1 - step.dense("update", "zeros")) / with_gradient
         failed = tested & (lost >= self.options.fraction) & self._matters(step)
         self._streaks.add(step.number, failed, ~failed & (with_gradient > 0))
-        for began, slots in self._streaks.groups(failed, self.options.patience):
-            worst = slots[lost[slots].argmax()]
+        for began, slots in self._streaks.groups(failed & ~meant, self.options.patience):
+            worst = largest(step, slots[lost[slots] >= lost[slots].max() - 0.01])
             rows, row = step.row_of("update", worst)
             message = (
                 f"Its updates round away: at a learning rate of {rate[worst]:.3g}, {lost[worst]:.0%} of the elements "

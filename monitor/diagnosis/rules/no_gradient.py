@@ -11,7 +11,7 @@ from monitor.diagnosis.memory import Streaks, padded
 from monitor.diagnosis.rule import Options, Rule, Steps
 from monitor.diagnosis.step import Step, is_inside, module_of
 from monitor.diagnosis.tensor_rows import Call, TensorRows
-from monitor.diagnosis.wording import among, names
+from monitor.diagnosis.wording import among, largest, names
 from monitor.records.table import Bools
 
 _ADVICE = (
@@ -57,9 +57,8 @@ class NoGradient(Rule[NoGradientOptions]):
         self._streaks.add(step.number, failed, reached)
         for began, slots in self._streaks.groups(failed, np.maximum(self.options.patience, 4 * self._longest)):
             labels = step.labels(kind)
-            order, sizes = step.call_order, step.dense(kind, "elements")
-            last = max(slots, key=lambda slot: (order[labels[slot][0], module_of(labels[slot][1])], sizes[slot]))
-            rows, row = step.row_of(kind, last)
+            order = np.array([step.call_order[labels[slot][0], module_of(labels[slot][1])] for slot in slots])
+            rows, row = step.row_of(kind, largest(step, slots[order == order.max()]))  # the nearest to the cut
             message = f"Its module runs, but no gradient reaches it.{among(slots)}"
             found = rows.anomaly(row, "norm", rows.table.name[row], message, "backward", parameters=names(step, slots))
             yield recast(Cause, found, step=began, advice=_ADVICE)

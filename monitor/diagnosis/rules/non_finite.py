@@ -34,7 +34,7 @@ class NonFinite(Rule[Options]):
 
     def check(self, step: Step) -> Iterator[Anomaly]:
         found = self._forward(step)
-        if found and step.skipped and step.scalar("loss_scale") is not None:
+        if found and step.skipped:
             found = self._lasting_harm(step, found)
         found = found or trace_loss(step)
         if found is None and step.scalar("loss_scale") is None:
@@ -68,7 +68,7 @@ class NonFinite(Rule[Options]):
         return trace_forward(step, rows, bad)
 
     def _lasting_harm(self, step: Step, overflow: Anomaly) -> Anomaly:
-        """The scaler saves the weights but no buffer, so the buffer is blamed, unless the overflow comes back."""
+        """A skip saves the weights but no buffer, so the buffer is blamed, unless the overflow comes back."""
         earlier = self._blamed_buffer
         if earlier and earlier["name"] == overflow.name and overflow.phase != "data":
             return recast(Correction, overflow, step=earlier["step"])
@@ -76,7 +76,7 @@ class NonFinite(Rule[Options]):
         if buffer is None:
             return overflow
         message = (
-            f"{buffer.message} The scaler skipped the step, which spares the weights but not the buffers. "
+            f"{buffer.message} The update was skipped, which spares the weights but not the buffers. "
             f"It began in {overflow.name or 'the model'}: {overflow.message}"
         )
         advice = f"Restore the buffers from a checkpoint: evaluation gives NaN from now on. {overflow.advice}"

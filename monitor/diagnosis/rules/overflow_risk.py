@@ -28,6 +28,7 @@ class OverflowRisk(Rule[OverflowRiskOptions]):
     Settings = OverflowRiskOptions
     needs = (("actv.max",),)
     follows = SHOCKS
+    worsens = True
     remembers = ("_trail",)
 
     def __init__(self, options: OverflowRiskOptions) -> None:

@@ -38,6 +38,7 @@ class Spike(Rule[SpikeOptions]):
     Settings = SpikeOptions
     needs = (("scalars.loss", "grad_reduced.norm", "grad_unreduced.norm", "actv.norm"),)
     follows = SHOCKS | {"attention_collapse", "rank_collapse", "router_collapse", "dead_layer", "overflow_risk"}
+    yields_to = frozenset({"attention_collapse"})
     sudden = True
     relapse = 15
     remembers = (
@@ -50,6 +51,7 @@ class Spike(Rule[SpikeOptions]):
         "_turns",
         "_rate",
         "_batch_size",
+        "_echo",
         "_lead_is_faint",
     )
 
@@ -60,7 +62,7 @@ class Spike(Rule[SpikeOptions]):
         """The first sign of what may become a spike."""
         self._trained = np.zeros(0)
         self._signed = self._turns = False
-        self._rate = self._batch_size = 0.0
+        self._rate = self._batch_size = self._echo = 0.0
         self._lead_is_faint = False
 
     def check(self, step: Step) -> Iterator[Anomaly]:
@@ -69,17 +71,21 @@ class Spike(Rule[SpikeOptions]):
             if self._update_wrecks(step) and (found := self._jumps.in_update(step)):
                 yield found
             return
-        found, lead = self._jumps.first(step, self._loss_rose(step)), self._lead
-        if lead and not self._lead_is_faint and found.phase != "data":
-            found = Anomaly(**lead)
-            found = replace(found, message=f"{found.message} At step {step.number} {sign[0].lower()}{sign[1:]}")
+        found = self._jumps.first(step, self._loss_rose(step))
+        lead = None if self._lead is None or self._lead_is_faint or found.phase == "data" else Anomaly(**self._lead)
+        if lead:
+            later = f"At step {step.number} {sign[0].lower()}{sign[1:]}"
+            start = "The rise began here, and no layer's output stands out." if lead.phase == "loss" else lead.message
+            found = replace(lead, message=f"{start} {later}")
+            yield recast(Cause, found) if found.phase == "data" or "lr_before" in found.evidence else found
         else:
             found = replace(found, message=f"{sign} {found.message}")
-        yield recast(Cause, found) if found.phase == "data" or "lr_before" in found.evidence else found
+            yield recast(Cause, found) if found.phase == "data" or self._is_bad_labels(step, found) else found
 
     def learn(self, step: Step) -> None:
         self._follow_lead(step)
         self._rate = step.scalar("lr") or 0.0
+        self._echo = 0.85 * self._extra_noise(step)
         if step.batch_size > 0:
             self._batch_size += (step.batch_size - self._batch_size) * (0.1 if self._batch_size else 1)
         loss = step.scalar("loss")
@@ -98,6 +104,7 @@ class Spike(Rule[SpikeOptions]):
         if loss is None or not math.isfinite(loss) or not usual.count or self._turns:
             return None
         message = f"The loss jumped to {loss:.4g} from about {usual.median:.4g}."
+        loss /= self._extra_size(step)
         if not usual.mature:
             steeper = (step.gradient_norm or 0) > 5 * max(self._gradient.window, default=math.inf)
             return message if steeper and not self._signed and loss > 20 * max(usual.window) > 0 else None
@@ -115,7 +122,7 @@ class Spike(Rule[SpikeOptions]):
         norm, usual = step.gradient_norm, self._gradient
         if norm is None or not math.isfinite(norm) or not usual.count or self._newly_trained(step):
             return None
-        factor = self.options.factor * self._extra_noise(step)
+        factor = self.options.factor * self._extra_noise(step) * self._extra_size(step)
         if usual.count < 3 or (self._loss.mature and not self._loss_rose(step)):
             factor *= 5
         elif not usual.mature:
@@ -146,9 +153,20 @@ class Spike(Rule[SpikeOptions]):
             return False
         return self._loss.sigmas(loss) > 4 and loss - self._loss.median > 0.05 * abs(self._loss.median)
 
+    def _is_bad_labels(self, step: Step, found: Anomaly) -> bool:
+        """No fault of the model makes it far worse than an untrained one, out of nowhere and with its usual outputs."""
+        loss, usual = step.scalar("loss"), self._loss
+        is_far_worse = loss is None or loss > 20 * max(usual.peak, usual.median)
+        return found.phase == "loss" and step.rows("actv") is not None and is_far_worse
+
+    def _extra_size(self, step: Step) -> float:
+        """A sum over a larger batch than usual is larger."""
+        return step.batch_size / self._batch_size if step.batch_size > 1.5 * self._batch_size > 0 else 1.0
+
     def _extra_noise(self, step: Step) -> float:
-        """A mean over a smaller batch than usual scatters more."""
-        return math.sqrt(self._batch_size / step.batch_size) if self._batch_size > step.batch_size > 0 else 1.0
+        """A mean over a smaller batch than usual scatters more, and momentum carries that into the next steps."""
+        own = math.sqrt(self._batch_size / step.batch_size) if self._batch_size > step.batch_size > 0 else 1.0
+        return max(own, self._echo)
 
     def _after_large_update(self, step: Step) -> bool:
         return self._lead is not None and self._lead["phase"] == "update" and self._lead["step"] < step.number

@@ -10,7 +10,7 @@ from monitor.diagnosis.anomaly import Anomaly, Cause, recast
 from monitor.diagnosis.memory import Streaks, padded
 from monitor.diagnosis.rule import Options, Rule, Steps
 from monitor.diagnosis.step import Step, total
-from monitor.diagnosis.wording import among, names
+from monitor.diagnosis.wording import among, largest, names
 
 _ADVICE = (
     "Build the optimizer after the last change to the model, from all its parameters. "
@@ -48,8 +48,8 @@ class StaleOptimizer(Rule[StaleOptimizerOptions]):
         failed = left_out & ~moved & (change == 0) & (gradient > 1e-6 * total(gradient))
         self._streaks.add(step.number, failed, moved | (~left_out & (change == 0)))
         for began, slots in self._streaks.groups(failed, self.options.patience):
-            rows, row = step.row_of("update", slots[0])
+            rows, row = step.row_of("update", largest(step, slots))
             message = f"It has gradients but is never updated: no optimizer holds it.{among(slots)}"
-            began = int(max(self._idle_since[slots[0]], began - 1))
+            began = int(max(self._idle_since[slots].min(), began - 1))
             found = rows.anomaly(row, "norm", rows.table.name[row], message, "update", parameters=names(step, slots))
             yield recast(Cause, found, step=began, advice=_ADVICE, severity="error")

@@ -10,6 +10,7 @@ from monitor.diagnosis.anomaly import Anomaly, Cause, recast
 from monitor.diagnosis.memory import padded
 from monitor.diagnosis.rule import Options, Rule
 from monitor.diagnosis.step import Step
+from monitor.diagnosis.wording import largest
 from monitor.records.table import Bools
 
 _ADVICE = "Save and load optimizer.state_dict() with the weights, or warm the learning rate up again."
@@ -34,10 +35,13 @@ class StateReset(Rule[Options]):
         signs = (self._started_anew(step), self._moments_fell(step), self._momentum_vanished(step))
         for kind, op, lost, what in signs:
             if lost.any():
-                sizes = np.nan_to_num(step.dense("param_origin", "elements"))
-                rows, row = step.row_of(kind, int(np.where(lost, sizes, -1).argmax()))
-                message = f"The optimizer lost its state for {lost.sum()} parameters: {what}."
-                yield recast(Cause, rows.anomaly(row, op, rows.table.name[row], message, "update"), advice=_ADVICE)
+                rows, row = step.row_of(kind, largest(step, np.flatnonzero(lost)))
+                everywhere = lost.sum() > 1 and (op == "mean" or lost.sum() >= 0.9 * len(rows))
+                message = (
+                    f"The optimizer lost its state{'' if everywhere else f' for {lost.sum()} parameters'}: {what}."
+                )
+                found = rows.anomaly(row, op, "" if everywhere else rows.table.name[row], message, "update")
+                yield recast(Cause, found, advice=_ADVICE)
                 return
 
     def _started_anew(self, step: Step) -> tuple[str, str, Bools, str]:
@@ -57,7 +61,7 @@ class StateReset(Rule[Options]):
         if step.rows("exp_avg_sq"):
             self._second_moments, self._last_step = now, step.number
         most = fell.sum() > 0.5 * np.isfinite(ratios).sum()
-        return "exp_avg_sq", "norm", fell & most, "their second moments fell faster than they can decay"
+        return "exp_avg_sq", "norm", fell & most, "the second moments fell faster than they can decay"
 
     def _momentum_vanished(self, step: Step) -> tuple[str, str, Bools, str]:
         """With a momentum of zero, the agreement of its signs with the gradient's is exactly a half."""
@@ -72,5 +76,5 @@ class StateReset(Rule[Options]):
             "other",
             "mean",
             zeroed & (every and sound and zeroed.sum() >= 3),
-            "their momentum was zero before this step",
+            "the momentum was zero before this step",
         )

@@ -32,6 +32,7 @@ class WeightGrowth(Rule[WeightGrowthOptions]):
     follows = SHOCKS
     yields_to = frozenset({"attention_collapse", "rank_collapse", "router_collapse", "overflow_risk"})
     date_error = _EVERY
+    worsens = True
     remembers = ("_trail",)
 
     def __init__(self, options: WeightGrowthOptions) -> None:

@@ -1,7 +1,8 @@
-"""The load of each expert in a mixture, from its router's output."""
+"""The load of each expert in a mixture, from what it is called with, or else from its router's output."""
 
 from __future__ import annotations
 
+from collections import Counter
 from typing import Any, NamedTuple
 
 import torch
@@ -22,7 +23,9 @@ class _Router(NamedTuple):
     experts: int | None
     """None for a module that the config lists: its output tells."""
     parent: nn.Module | None
-    needs_to_run_before: frozenset[nn.Module] = frozenset()
+    pool: tuple[nn.Module, ...] = ()
+    """The experts, where each is a module."""
+    doubted: bool = False
     """A classifier with as many classes as the model has layers looks like a router, but runs after them."""
 
 
@@ -47,9 +50,9 @@ def _find_routers(parent: nn.Module) -> dict[nn.Module, _Router]:
         named = any(word in f"{name} {type(child).__name__}".lower() for word in _ROUTER_WORDS)
         pool = next((pool for pool in pools if len(pool) == outputs), None)
         if named and outputs > 1 and (pool or outputs in counts):
-            found[child] = _Router(outputs, parent)
+            found[child] = _Router(outputs, parent, tuple(pool or ()))
         elif pool and inputs != outputs and inputs == _matrices(pool[0])[0].shape[1]:
-            found[child] = _Router(outputs, parent, frozenset(pool))
+            found[child] = _Router(outputs, parent, tuple(pool), doubted=True)
     return found
 
 
@@ -70,9 +73,10 @@ class ExpertLoad(Probe):
         for site in sites:
             if site.key in listed:
                 parent = by_name.get((site.vpp_stage, site.name.rpartition(".")[0]))
-                self._routers[site] = _Router(found[site.module].experts if site.module in found else None, parent)
-        self._doubted = {expert for router in self._routers.values() for expert in router.needs_to_run_before}
-        self._ran: set[nn.Module] = set()
+                self._routers[site] = found.get(site.module, _Router(None, parent))._replace(doubted=False)
+        self._experts = {expert for router in self._routers.values() for expert in router.pool}
+        self._fed: Counter[nn.Module] = Counter()
+        """The tokens that each expert was called with in this step."""
         self._counts: dict[Site, tuple[Tensor, int]] = {}
         self._confirmed: set[Site] = set()
 
@@ -80,13 +84,18 @@ class ExpertLoad(Probe):
         return self.features.layer_features and bool(self._routers)
 
     def watches(self, site: Site) -> bool:
-        return site in self._routers or site.module in self._doubted
+        return site in self._routers or site.module in self._experts
+
+    def enter(self, visit: Visit, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if visit.site.module in self._experts and visit.forward.micro_step is not None:
+            inputs = [tensor for tensor in tensors_in((args, kwargs)) if not tensor.is_nested]
+            self._fed[visit.site.module] += inputs[0].shape[:-1].numel() if inputs else 0
 
     def leave(self, visit: Visit, output: Any) -> None:
         site, router = visit.site, self._routers.get(visit.site)
         if router is None:
-            self._ran.add(site.module)
-        elif site not in self._confirmed and not self._ran.isdisjoint(router.needs_to_run_before):
+            return
+        if router.doubted and site not in self._confirmed and not self._fed.keys().isdisjoint(router.pool):
             del self._routers[site]
         elif visit.forward.micro_step is not None and (choice := self._choices(site, router, output)):
             self._confirmed.add(site)
@@ -101,11 +110,16 @@ class ExpertLoad(Probe):
     def after_update(self, update: Update) -> None:
         rows = self.recorder.frame.rows
         for site, (counts, tokens) in self._counts.items():
+            fed = [self._fed[expert] for expert in self._routers[site].pool]
+            # What the experts were given is the truth, unless each gets the same: all tokens, or a padded share.
+            if len(set(fed)) > 1 and max(fed) <= tokens:
+                counts = torch.tensor(fed, dtype=counts.dtype)
             source, origin = fetch(torch.stack([counts / tokens, counts], 1)), Origin(site.vpp_stage)
             rows["expert_load"] += (
                 Row(origin, site.path(f"expert_{i}"), Reading(source, i)) for i in range(len(counts))
             )
         self._counts.clear()
+        self._fed.clear()
 
     @staticmethod
     def _choices(site: Site, router: _Router, output: Any) -> tuple[Tensor, int] | None:
