@@ -58,7 +58,7 @@ class Jumps(Remembers):
         if rows is None:
             return None
         jump, ratio = self.of(step, "update"), np.nan_to_num(rows["ratio"])
-        score = jump if jump.max() > _CLEAR else ratio * (rows.elements >= np.median(rows.elements))
+        score = (jump if jump.max() > _CLEAR else ratio) * ~(rows.elements < np.mean(rows.elements) / 4)
         # Tiny updates, such as those of a bias whose gradient is rounding noise, jump about and do no harm.
         score = np.where(rows["norm"] >= 0.01 * np.fmax.reduce(rows["norm"]), score, 0)
         row = int((score >= 0.5 * score.max()).argmax())
