@@ -84,7 +84,7 @@ def print_warning_time(runs):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", choices=("held-out", "tuning"), default="held-out")
-    parser.add_argument("--seeds", type=int, nargs="+", default=[5, 6])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[7, 8])
     parser.add_argument("--only", default="", help="a regular expression for scenario-model")
     options = parser.parse_args()
     chosen = {"held-out": (*models.HELD_OUT.values(), *models.PRETRAINED), "tuning": models.SMALL}[options.models]

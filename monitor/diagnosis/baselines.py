@@ -41,7 +41,7 @@ class Levels(Remembers):
 class Series(Remembers):
     """One noisy number, such as the loss."""
 
-    remembers = ("window", "median", "spread", "peak", "excess", "highest", "count", "_waiting")
+    remembers = ("window", "median", "spread", "peak", "lowest", "excess", "highest", "count", "_waiting")
     WINDOW = 32
     MATURE = 8
 
@@ -50,6 +50,8 @@ class Series(Remembers):
         self.median = self.spread = 0.0
         self.peak = 0.0
         """The highest median, which is mostly the untrained model's."""
+        self.lowest = 0.0
+        """The lowest median."""
         self.excess = self.highest = 0.0
         """The most that a calm step lay above the median, and its highest value."""
         self.count = 0
@@ -77,6 +79,7 @@ class Series(Remembers):
         self.count += 1
         self.window = [*self.window[1 - self.WINDOW :], value]
         self.median = median(self.window)
+        self.lowest = min(self.lowest, self.median) if self.count > self.MATURE else self.median
         # Of the changes from step to step, so that a trend is not taken for noise.
         changes = [abs(b - a) for a, b in zip(self.window, self.window[1:], strict=False)]
         self.spread = 1.05 * median(changes) if changes else 0.0

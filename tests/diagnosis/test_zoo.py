@@ -60,3 +60,10 @@ def test_an_overflow_is_foretold_and_then_folded_under_the_warning(recording):
     overflow = next(effect for effect in incident.effects if effect.rule == "non_finite")
     assert incident.found_step < overflow.step
     assert (incident.rule, incident.severity) == ("overflow_risk", "error")
+
+
+def test_adam_may_give_q_a_low_rank(recording):
+    job, steps, _ = cases.build("plain", models.electra, 6)
+    monitor, _ = job.run(steps, {"output_dir": recording.directory})
+    assert recording.finish().stats("linear_hook", names="electra.encoder.layer.0.attention.self.query").sr.min() < 1.1
+    assert monitor.incidents == []

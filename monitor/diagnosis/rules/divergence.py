@@ -46,6 +46,8 @@ class Divergence(Rule[DivergenceOptions]):
         "_sizes",
         "_first_update",
         "_rivals",
+        "_highest_rate",
+        "_rate_jump",
         "_count",
     )
 
@@ -62,6 +64,7 @@ class Divergence(Rule[DivergenceOptions]):
         """The activations' at that time."""
         self._first_update: dict[str, Any] | None = None
         self._rivals = False
+        self._highest_rate, self._rate_jump = 0.0, -2 * _WINDOW
         self._count = self._steps_up = 0
 
     def check(self, step: Step) -> Iterator[Anomaly]:
@@ -76,7 +79,10 @@ class Divergence(Rule[DivergenceOptions]):
             yield replace(found, advice=_ADVICE, severity="error")
 
     def learn(self, step: Step) -> None:
-        loss = step.scalar("loss")
+        loss, rate = step.scalar("loss"), step.scalar("lr") or 0.0
+        if rate > 3 * self._highest_rate > 0:
+            self._rate_jump = step.number
+        self._highest_rate = max(self._highest_rate, rate)
         values = [loss or 0.0, step.gradient_norm or 0.0, total(step.dense("update", "norm"))]
         if step.skipped or not all(map(math.isfinite, values)) or (loss is None and self._peak):
             return
@@ -121,6 +127,8 @@ class Divergence(Rule[DivergenceOptions]):
         which, label = (0, "loss") if has_loss else (1, "gradient norm")
         message = f"The median {label} of {_WINDOW} steps has climbed from {best[which]:.4g} to {now[which]:.4g}."
         began = self._onset(step, which, now)[0]
+        if abs(began - self._rate_jump) <= _WINDOW and now[2] > best[2] > 0 and step.rows("update"):
+            return replace(self._blame_updates(step, message, now, began), step=self._rate_jump)
         if now[2] > 3 * best[2] > 0 and growth.max() < 3 * now[2] / best[2] and step.rows("update"):
             return self._blame_updates(step, message, now, began)
         if rows is None or growth.max() < 3:

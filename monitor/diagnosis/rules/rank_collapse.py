@@ -1,7 +1,7 @@
 """A weight matrix that has come to act along a single direction.
 
-Training lowers the stable rank of healthy layers too, as their first direction grows: to 1.1 in the output layer of a
-language model, which learns the tokens' frequencies. But their other directions do not shrink.
+Training lowers the stable rank of healthy layers too, as their first direction grows: to below 1.1 in an output layer,
+which learns how frequent tokens are, and in q and k under Adam. But their other directions do not shrink.
 """
 
 from __future__ import annotations
@@ -25,8 +25,8 @@ _ADVICE = "Check its initialisation and any regulariser on it; lower the learnin
 
 
 class RankOptions(Options):
-    sr: Factor = 1.08
-    """Frobenius norm over spectral norm. The first and the last matrix may come three times nearer to 1."""
+    sr: Factor = 1.025
+    """Frobenius norm over spectral norm. The first and the last matrix may come twice as near to 1."""
     shrunk_sr: Factor = 1.4
     """The same for a matrix whose other directions have shrunk to half, and faster than the other layers'."""
 
@@ -57,7 +57,7 @@ class RankCollapse(Rule[RankOptions]):
         shrunk = self._has_shrunk(step, sr, largest * np.sqrt(np.maximum(sr * sr - 1, 1e-8)))
         order = step.record.tables[_KIND].values["kernel_norm"]
         outer = (largest == order[0]) | (largest == order[-1])  # by value, to take in tied weights
-        low = sr - 1 < (self.options.sr - 1) / np.where(outer, 3, 1)
+        low = sr - 1 < (self.options.sr - 1) / np.where(outer, 2, 1)
         fell = (low | shrunk) & (self._first >= _FULL_RANK)
         born_low = [s for s in np.flatnonzero(low & (self._first > 0) & (self._first < 1.01)) if _is_wide(step, int(s))]
         if not (fell.any() or born_low):

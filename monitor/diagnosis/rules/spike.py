@@ -156,7 +156,7 @@ class Spike(Rule[SpikeOptions]):
     def _is_bad_labels(self, step: Step, found: Anomaly) -> bool:
         """No fault of the model makes it far worse than an untrained one, out of nowhere and with its usual outputs."""
         loss, usual = step.scalar("loss"), self._loss
-        is_far_worse = loss is None or loss > 20 * max(usual.peak, usual.median)
+        is_far_worse = loss is None or (loss > 20 * usual.peak and usual.median <= 3 * abs(usual.lowest))
         return found.phase == "loss" and step.rows("actv") is not None and is_far_worse
 
     def _extra_size(self, step: Step) -> float:
