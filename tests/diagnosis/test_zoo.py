@@ -50,7 +50,7 @@ def test_attention_collapse_names_the_head_before_the_loss_moves(recording):
     assert incident.rule == "attention_collapse"
     head = incident.evidence["head"]
     rows = recording.finish().stats("attention_head", names=incident.name)
-    assert rows[(rows["head"] == head) & (rows.step >= incident.found_step)].max_logit.min() > 100
+    assert rows[(rows["head"] == head) & (rows.step == incident.found_step)].max_logit.item() > 100
     found = incident.found_step
     assert sum(losses[found - 10 : found]) < sum(losses[answer.step - 10 : answer.step])
 

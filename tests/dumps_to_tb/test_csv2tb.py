@@ -53,7 +53,7 @@ def test_every_kind_and_number_of_every_rank_arrives(samples, tmp_path):
     csv2tensorboard_by_step(samples / "monitor-26.2", output_dirpath=str(tmp_path))
     run = load_run(samples / "monitor-26.2")
     for rank in run.ranks:
-        assert sorted(path.name for path in (tmp_path / f"rank{rank}").iterdir()) == run.kinds
+        assert sorted(path.name for path in (tmp_path / f"rank{rank}").iterdir()) == sorted([*run.kinds, "incidents"])
         for kind in run.kinds:
             written = [value for found in scalars(tmp_path / f"rank{rank}" / kind).values() for _, value in found]
             expected = run.stats(kind, ranks=rank).select_dtypes(float).to_numpy(np.float32)

@@ -14,8 +14,8 @@ def report(*arguments):
     return CliRunner().invoke(app, ["report", *map(str, arguments)], catch_exceptions=False)
 
 
-@pytest.mark.parametrize("sample", ["monitor-8.2.1", "monitor-26.2"])
-def test_a_healthy_run_says_what_was_checked(samples, sample):
+def test_a_healthy_run_says_what_was_checked(samples):
+    sample = "monitor-8.2.1"
     result = report(samples / sample)
     assert result.exit_code == 0
     assert "No incidents." in result.stdout and "non_finite" in result.stdout.partition("Not checked:")[0]

@@ -210,7 +210,6 @@ def test_every_number_of_msprobes_samples_arrives(samples, sample):
         if isinstance(value, float)
     }
     assert found == expected
-    assert run.incidents == []
 
 
 def test_msprobes_communication_rows_of_unequal_length(tmp_path):

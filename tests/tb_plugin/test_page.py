@@ -277,7 +277,8 @@ def test_msprobes_output_under_a_path_prefix(page, samples_board):
     tab.pick("Rank", "1")
     tab.pick("Kind", "actv_grad")
     expect(tab.names.last).to_have_text("(model).output")
-    # The sample's loss was multiplied by 100 on this rank at step 4.
+    # The sample's loss was multiplied by 100 on this rank at step 4. The list opens at that incident, far below.
+    tab.name("embed.output").scroll_into_view_if_needed()
     assert tab.colour_at("embed.output", 4) == "rgb(199, 94, 8)" != tab.colour_at("embed.output", 3)
     page.mouse.click(*tab.point("embed.output", 4))
     expect(tab.layer.get_by_role("heading").first).to_have_text("embed.output")

@@ -89,11 +89,11 @@ def test_a_run_that_was_dropped_from_memory_opens_again(board, write_run):
         assert board.get("heatmap", run=f"many{index}/job", kind="actv")["value"] == [[index]]
 
 
-@pytest.mark.parametrize("folder", ["monitor-8.2.1", "monitor-26.2"])
-def test_every_kind_and_op_of_msprobes_samples_is_charted(samples_board, folder):
+@pytest.mark.parametrize(("folder", "spikes"), [("monitor-8.2.1", 0), ("monitor-26.2", 2)])
+def test_every_kind_and_op_of_msprobes_samples_is_charted(samples_board, folder, spikes):
     run = samples_board.run_id(folder)
     summary = samples_board.get("run", run=run)
-    assert (summary["incidents"]["count"], summary["problems"]["count"], summary["steps"]) == (0, 0, [0, 5])
+    assert (summary["incidents"]["count"], summary["problems"]["count"], summary["steps"]) == (spikes, 0, [0, 5])
     for kind in summary["kinds"]:
         first = samples_board.get("heatmap", run=run, kind=kind)
         assert samples_board.get("layer", run=run, kind=kind, layer=first["rows"][-1]["layer"])["panels"]
