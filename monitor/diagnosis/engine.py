@@ -82,13 +82,13 @@ class Diagnosis:
         for rule in self._rules:
             rule.options = getattr(settings, rule.name, rule.options)
 
-    def observe(self, record: StepRecord) -> list[Incident]:
-        """Takes steps in rising order, and the last one again for its late scalars. Returns the new incidents."""
-        known, last = len(self.cases.incidents), self._step
+    def observe(self, record: StepRecord) -> None:
+        """Takes steps in rising order, and the last one again for its late scalars."""
+        last = self._step
         self.touched = {}
         late = last is not None and record.step == last.number
         if last and record.step < last.number:
-            return []
+            return
         if last and late:
             step = self._view(_with_late_scalars(last.record, record))
         else:
@@ -100,7 +100,6 @@ class Diagnosis:
         for rule in self._active():
             if not late or rule.sudden or isinstance(rule, Custom):
                 self._run(rule, self._view(record) if late and not rule.sudden else step)
-        return self.cases.incidents[known:]
 
     def screen(self, record: StepRecord, custom: Set[str]) -> list[Finding]:
         """What is wrong in a step whose update is still to come. It opens no incident.

@@ -15,7 +15,9 @@ from monitor.diagnosis.anomaly import Anomaly
 from monitor.diagnosis.memory import Trail, onset, padded
 from monitor.diagnosis.rule import SHOCKS, Factor, Options, Rule
 from monitor.diagnosis.step import Step, total
+from monitor.diagnosis.tensor_rows import TensorRows
 from monitor.diagnosis.values import plain
+from monitor.records.table import Floats
 
 _WINDOW = 15
 _FIRST_WINDOW = 7
@@ -68,7 +70,7 @@ class Divergence(Rule[DivergenceOptions]):
         self._count = self._steps_up = 0
 
     def check(self, step: Step) -> Iterator[Anomaly]:
-        if len(self._recent) < _FIRST_WINDOW or not all(map(math.isfinite, self._recent[-1])):
+        if len(self._recent) < _FIRST_WINDOW:
             return
         now = self._medians()
         found = self._from_the_start(now) if self._count < 4 * _WINDOW else None
@@ -150,17 +152,22 @@ class Divergence(Rule[DivergenceOptions]):
         rows = step.rows("update")
         assert rows is not None
         (began, foot), growth = self._onset(step, 2, now), now[2] / self._best[2]
-        row = int(np.where(rows.elements >= np.median(rows.elements), np.nan_to_num(rows["ratio"]), 0).argmax())
+        row = int(_large_ratios(rows).argmax())
         message += f" The updates have grown {growth:.3g}-fold; this parameter's are the largest for its size."
         found = rows.anomaly(row, "norm", rows.table.name[row], message, "update")
         return replace(found, step=began if foot else loss_began)
+
+
+def _large_ratios(rows: TensorRows) -> Floats:
+    """Update over weight; 0 for the smaller half of the parameters, which are mostly biases."""
+    return np.where(rows.elements >= np.median(rows.elements), np.nan_to_num(rows["ratio"]), 0)
 
 
 def _oversized_update(step: Step) -> dict[str, Any] | None:
     rows = step.rows("update")
     if rows is None:
         return None
-    ratio = np.where(rows.elements >= np.median(rows.elements), np.nan_to_num(rows["ratio"]), 0)
+    ratio = _large_ratios(rows)
     if np.count_nonzero(ratio > 0.2) <= 0.25 * len(rows):
         return None
     row = int((ratio > 0.5 * ratio.max()).argmax())
