@@ -1,0 +1,126 @@
+"""A dump's entries, as msprobe names and nests them. `docs/dump-format.md` describes the files."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+FORMAT_VERSION = 1
+TENSOR_DIRECTORY = "dump_tensor_data"
+MODULE_PREFIXES = ("Module", "Cell")
+MAX_NESTING = 32
+
+Direction = Literal["forward", "backward", "parameters_grad", "debug", ""]
+Side = Literal["input", "output", "parameters"]
+
+_MODULE = re.compile(r"(Module|Cell)\.(.+)\.(forward|backward|parameters_grad)(?:\.(\d{1,18}))?", re.S)
+_API = re.compile(r"([^.]+)\.(.+)\.(\d{1,18})\.(forward|backward)", re.S)
+_SAVED = re.compile(r"(.+)\.(\d{1,18})\.debug", re.S)
+_FRAME = re.compile(r"File (.*?), line (\d{1,18}), in ")
+_FRAMEWORK_FILE = re.compile(r"[/\\](?:site|dist)-packages[/\\](?:torch|torch_npu|mindspore|msprobe)[/\\]|^<frozen ")
+
+
+class EntryName(NamedTuple):
+    prefix: str
+    """Such as `Functional` or `Module`; empty for a saved value."""
+    subject: str
+    """The API, `<path>.<Class>` of a module, or the name of a saved value."""
+    direction: Direction
+    number: int
+
+    @classmethod
+    def parse(cls, name: str) -> EntryName:
+        """A name of no known form is all subject."""
+        found: Any
+        if found := _MODULE.fullmatch(name):
+            return cls(found[1], found[2], found[3], int(found[4] or 0))
+        if found := _API.fullmatch(name):
+            return cls(found[1], found[2], found[4], int(found[3]))
+        if found := _SAVED.fullmatch(name):
+            return cls("", found[1], "debug", int(found[2]))
+        return cls("", name, "", 0)
+
+    @property
+    def is_module(self) -> bool:
+        return self.prefix in MODULE_PREFIXES
+
+    @property
+    def module_path(self) -> str:
+        return self.subject.rpartition(".")[0]
+
+    def __str__(self) -> str:
+        if self.is_module:
+            return f"{self.prefix}.{self.subject}.{self.direction}.{self.number}"
+        if not self.direction:
+            return self.subject
+        return f"{self.prefix and self.prefix + '.'}{self.subject}.{self.number}.{self.direction}"
+
+
+class Leaf(NamedTuple):
+    """A tensor, a scalar or None, somewhere in an entry."""
+
+    side: Side
+    path: tuple[str, ...]
+    """The position or keyword, then the way through any containers."""
+    value: dict[str, Any] | None
+
+    @property
+    def slot(self) -> str:
+        """As `compare` names it after the entry's name, such as `input.1`."""
+        return ".".join((self.side, *self.path))
+
+    @property
+    def is_tensor(self) -> bool:
+        return self.value is not None and "shape" in self.value and "dtype" in self.value
+
+
+@dataclass(slots=True, eq=False)
+class Entry:
+    name: str
+    content: Any
+    """As the JSON file holds it."""
+    parent: str | None = None
+    frames: Sequence[str] = ()
+    """Innermost first. A backward entry has those of its forward call."""
+
+    def leaves(self) -> Iterator[Leaf]:
+        """Parameter gradients and saved values count as outputs."""
+        if EntryName.parse(self.name).direction in ("parameters_grad", "debug") or not isinstance(self.content, dict):
+            yield from _leaves("output", (), self.content)
+            return
+        for key, side in _SIDES:
+            if self.content.get(key) is not None:
+                yield from _leaves(side, (), self.content[key])
+
+    @property
+    def source(self) -> str | None:
+        """`file:line` of the innermost frame that is not the framework's own."""
+        places = [found for frame in self.frames if (found := _FRAME.match(frame))]
+        own = next((place for place in places if not _FRAMEWORK_FILE.search(place[1])), places[0] if places else None)
+        return own and f"{own[1]}:{own[2]}"
+
+
+_SIDES: tuple[tuple[str, Side], ...] = (
+    ("input_args", "input"),
+    ("input_kwargs", "input"),
+    ("input", "input"),
+    ("parameters", "parameters"),
+    ("output", "output"),
+)
+
+
+def _leaves(side: Side, path: tuple[str, ...], value: Any) -> Iterator[Leaf]:
+    if len(path) > MAX_NESTING:
+        return
+    if isinstance(value, list):
+        for index, item in enumerate(value):
+            yield from _leaves(side, (*path, str(index)), item)
+    elif isinstance(value, dict) and not isinstance(value.get("type"), str):
+        for key, item in value.items():
+            yield from _leaves(side, (*path, key), item)
+    elif value is None or isinstance(value, dict):
+        yield Leaf(side, path, value)
+    else:
+        yield Leaf(side, path, {"type": type(value).__name__, "value": value})
