@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from functools import lru_cache
+from typing import Any, Literal, NamedTuple, cast
 
 FORMAT_VERSION = 1
 TENSOR_DIRECTORY = "dump_tensor_data"
@@ -20,6 +22,25 @@ _API = re.compile(r"([^.]+)\.(.+)\.(\d{1,18})\.(forward|backward)", re.S)
 _SAVED = re.compile(r"(.+)\.(\d{1,18})\.debug", re.S)
 _FRAME = re.compile(r"File (.*?), line (\d{1,18}), in ")
 _FRAMEWORK_FILE = re.compile(r"[/\\](?:site|dist)-packages[/\\](?:torch|torch_npu|mindspore|msprobe)[/\\]|^<frozen ")
+_OPERATOR = re.compile(r"__[ri]?(add|sub|mul|truediv|div|floordiv|mod|pow|matmul|and|or|xor|lshift|rshift)__")
+_TAKES_WEIGHTS = re.compile(r"linear|prelu|embedding|conv(transpose)?\dd|convolution|.*(layer|rms|group|batch)norm")
+_SYNONYMS = {
+    "truediv": "div",
+    "truedivide": "div",
+    "divide": "div",
+    "realdiv": "div",
+    "multiply": "mul",
+    "subtract": "sub",
+    "rsub": "sub",
+    "negative": "neg",
+    "concat": "cat",
+    "concatenate": "cat",
+    "clip": "clamp",
+    "dense": "linear",
+    "logicaland": "and",
+    "logicalor": "or",
+    "logicalnot": "invert",
+}
 
 
 class EntryName(NamedTuple):
@@ -33,11 +54,10 @@ class EntryName(NamedTuple):
     @classmethod
     def parse(cls, name: str) -> EntryName:
         """A name of no known form is all subject."""
-        found: Any
         if found := _MODULE.fullmatch(name):
-            return cls(found[1], found[2], found[3], int(found[4] or 0))
+            return cls(found[1], found[2], cast(Direction, found[3]), int(found[4] or 0))
         if found := _API.fullmatch(name):
-            return cls(found[1], found[2], found[4], int(found[3]))
+            return cls(found[1], found[2], cast(Direction, found[4]), int(found[3]))
         if found := _SAVED.fullmatch(name):
             return cls("", found[1], "debug", int(found[2]))
         return cls("", name, "", 0)
@@ -50,12 +70,24 @@ class EntryName(NamedTuple):
     def module_path(self) -> str:
         return self.subject.rpartition(".")[0]
 
+    @property
+    def operation(self) -> str:
+        """One spelling for all: `mul` for `Tensor.__rmul__`, `maskedfill` for `masked_fill_`, a module's class."""
+        return _operation(self.subject.split(".")[0 if self.prefix == "Aten" else -1])
+
     def __str__(self) -> str:
         if self.is_module:
             return f"{self.prefix}.{self.subject}.{self.direction}.{self.number}"
         if not self.direction:
             return self.subject
         return f"{self.prefix and self.prefix + '.'}{self.subject}.{self.number}.{self.direction}"
+
+
+@lru_cache(4096)
+def _operation(word: str) -> str:
+    operator = _OPERATOR.fullmatch(word)
+    plain = operator[1] if operator else word.replace("_", "").lower()
+    return _SYNONYMS.get(plain, plain)
 
 
 class Leaf(NamedTuple):
@@ -75,6 +107,31 @@ class Leaf(NamedTuple):
     def is_tensor(self) -> bool:
         return self.value is not None and "shape" in self.value and "dtype" in self.value
 
+    @property
+    def dtype(self) -> str:
+        """The same for every framework, such as `bfloat16`."""
+        return str(self.get("dtype")).rpartition(".")[2].lower()
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        shape = self.get("shape")
+        sound = isinstance(shape, list) and len(shape) <= 64 and all(type(size) is int for size in shape)
+        return tuple(shape) if sound else ()
+
+    @property
+    def size(self) -> int:
+        return min(abs(math.prod(self.shape)), 2**63)
+
+    def get(self, key: str) -> Any:
+        return None if self.value is None else self.value.get(key)
+
+    def number(self, key: str) -> float | None:
+        """A statistic, or a scalar's `value`; None where the file holds no number. Old files spell NaN as text."""
+        try:
+            return None if (value := self.get(key)) is None else float(value)
+        except (TypeError, ValueError, OverflowError):
+            return None
+
 
 @dataclass(slots=True, eq=False)
 class Entry:
@@ -93,6 +150,20 @@ class Entry:
         for key, side in _SIDES:
             if self.content.get(key) is not None:
                 yield from _leaves(side, (), self.content[key])
+
+    def weight_name(self, leaf: Leaf) -> str | None:
+        """None where the leaf is no weight, and empty where the dump does not name it."""
+        if isinstance(named := leaf.get("parameter"), str) and named:
+            return named
+        name = EntryName.parse(self.name)
+        if leaf.side == "parameters":
+            return ".".join((name.module_path, *leaf.path)).lstrip(".")
+        if leaf.side != "input" or name.direction != "forward" or not leaf.is_tensor:
+            return None
+        # msprobe does not mark parameters, so their place among the arguments has to tell.
+        takes_weights = not name.is_module and _TAKES_WEIGHTS.fullmatch(name.operation)
+        placed = takes_weights and leaf.path[:1] not in (("0",), ("input",)) and leaf.dtype.startswith(("float", "bf"))
+        return "" if placed or named == "" else None
 
     @property
     def source(self) -> str | None:
