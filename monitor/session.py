@@ -28,7 +28,7 @@ from monitor.records.incidents import Incident
 @dataclass(frozen=True)
 class Setup:
     settings: Settings
-    watcher: ConfigWatcher | None
+    watcher: ConfigWatcher[Settings] | None
     groups: Mapping[str, Any]
     main_grad: bool | None
     extensions: Extensions

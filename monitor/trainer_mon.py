@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from monitor.config import ConfigSource, load_settings
+from monitor.config.fields import whole_number
 from monitor.config.loading import config_path
 from monitor.config.watcher import ConfigWatcher, waits_for_switch
 from monitor.diagnosis import RULE_NAMES, RuleFunction
@@ -41,7 +42,8 @@ class TrainerMon:
             raise InputError("config and config_file_path are two names for one argument. Give one.")
         source = config_file_path if config is None else config
         path = config_path(source)
-        self._watcher = ConfigWatcher(path) if path else None
+        # A job that waits must also see a `dynamic_on` that was true from the start.
+        self._watcher = ConfigWatcher(path, load_settings, unseen=waits_for_switch()) if path else None
         self._settings = load_settings(source)
         if not path and (waits_for_switch() or self._settings.dynamic_on is not None):
             warn("dynamic_on and DYNAMIC_MONITOR have no effect unless the config is a file.")
@@ -69,8 +71,8 @@ class TrainerMon:
         if self._session is not None:
             raise InputError("This TrainerMon was attached before. Pass all models in one list, or make another.")
         if grad_acc_steps is not None:
-            grad_acc_steps = _whole_number("grad_acc_steps", grad_acc_steps, least=1)
-        first_step = _whole_number("start_iteration", start_iteration, least=0)
+            grad_acc_steps = whole_number("grad_acc_steps", grad_acc_steps, least=1)
+        first_step = whole_number("start_iteration", start_iteration, least=0)
         from monitor.session import Session, Setup  # loads the framework and numba
 
         setup = Setup(self._settings, self._watcher, self._groups, self._main_grad, self._extensions, grad_acc_steps)
@@ -156,7 +158,7 @@ class TrainerMon:
             raise InputError("load_state_dict takes what TrainerMon.state_dict() returned.")
         if state["version"] != STATE_VERSION:
             raise InputError(f"The state has version {state['version']!r}, which is too new. Upgrade trainermon.")
-        self._loaded_state = {**state, "step": _whole_number("The state's step", state["step"], least=0)}
+        self._loaded_state = {**state, "step": whole_number("The state's step", state["step"], least=0)}
         journal = self._extensions.journal
         marked = journal.checkpoints or state.get("checkpoints", [])
         journal.checkpoints = [dict(checkpoint) for checkpoint in marked if checkpoint["step"] <= state["step"]]
@@ -205,9 +207,3 @@ class TrainerMon:
 
 def _as_list(value: Any) -> list[Any]:
     return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
-
-
-def _whole_number(name: str, value: Any, least: int) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
-        raise InputError(f"{name} must be a whole number from {least}, not {value!r}.")
-    return int(value)

@@ -7,7 +7,7 @@ import re
 import reprlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
@@ -20,6 +20,7 @@ MAX_VALUES = 200_000
 _MAX_REPORTED = 10
 
 ConfigSource = Mapping[str, Any] | str | os.PathLike[str] | None
+Schema = TypeVar("Schema", bound=BaseModel)
 
 
 def config_path(source: ConfigSource) -> Path | None:
@@ -27,16 +28,23 @@ def config_path(source: ConfigSource) -> Path | None:
 
 
 def load_settings(source: ConfigSource) -> Settings:
+    return load(Settings, source, '{"output_dir": "runs"}')
+
+
+def load(schema: type[Schema], source: ConfigSource, example: str, **overrides: Any) -> Schema:
     path = config_path(source)
     origin = str(path or "config")
     content = parse_file(path) if path else {} if source is None else source
     if not isinstance(content, Mapping):
         found = type(content).__name__
-        raise InputError(f'{origin}: expected keys with values, such as {{"output_dir": "runs"}}, but found a {found}.')
+        raise InputError(f"{origin}: expected keys with values, such as {example}, but found a {found}.")
     try:
-        return Settings.model_validate(_plain(content, origin))
+        return schema.model_validate(_plain({**content, **overrides}, origin))
     except ValidationError as error:
-        problems = [f"{origin}: {_explain(details)}" for details in error.errors()[:_MAX_REPORTED]]
+        problems = []
+        for details in error.errors()[:_MAX_REPORTED]:
+            overridden = details["loc"] and details["loc"][0] in overrides
+            problems.append(f"{'argument' if overridden else origin}: {_explain(schema, details)}")
         raise InputError("\n".join(problems)) from None
 
 
@@ -58,17 +66,17 @@ def _plain(content: Mapping[str, Any], origin: str) -> Any:
     return copy(content, 0)
 
 
-def _explain(details: ErrorDetails) -> str:
+def _explain(schema: type[BaseModel], details: ErrorDetails) -> str:
     location, given = details["loc"], details["input"]
     place = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in location).lstrip(".")
     if details["type"] == "extra_forbidden":
-        known = _section_at(location[:-1]).model_fields
+        known = _section_at(schema, location[:-1]).model_fields
         hint = did_you_mean(str(location[-1])[:100], known) or f" The keys here are: {', '.join(known)}."
         return f"unknown key {place!r}.{hint}"
     if details["type"] == "missing":
         return f"{place} is missing."
     if details["type"] == "value_error":
-        return f"{place}: {details['ctx']['error']}."
+        return f"{place and place + ': '}{details['ctx']['error']}."
     expected = "should be a mapping" if details["type"] == "model_type" else details["msg"].removeprefix("Input ")
     return f"{place}: {expected}, not {reprlib.repr(given)}.{_suggestion(details)}"
 
@@ -88,8 +96,7 @@ def _suggestion(details: ErrorDetails) -> str:
     return ""
 
 
-def _section_at(location: Sequence[int | str]) -> type[BaseModel]:
-    section: type[BaseModel] = Settings
+def _section_at(section: type[BaseModel], location: Sequence[int | str]) -> type[BaseModel]:
     for key in location:
         if isinstance(key, str):
             annotation = section.model_fields[key].annotation

@@ -2,25 +2,17 @@
 
 from __future__ import annotations
 
-import os
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from monitor.config.fields import Count, PathText, Positive, Section, Text, listed
 from monitor.diagnosis.settings import RuleSettings
 from monitor.records.layout import parse_stamp
 
 
-def _whole(value: Any) -> Any:
-    return int(value) if isinstance(value, float) and value.is_integer() else value
-
-
-def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
-
-
 def _chosen(value: Any) -> Any:
-    return ["any"] * value if isinstance(value, bool) else _listed(value)
+    return ["any"] * value if isinstance(value, bool) else listed(value)
 
 
 def _named(value: Any) -> Any:
@@ -36,36 +28,29 @@ def _time_range(stamps: list[str]) -> list[str]:
     return stamps
 
 
-Count = Annotated[int, BeforeValidator(_whole), Field(ge=0)]
-Positive = Annotated[int, BeforeValidator(_whole), Field(ge=1)]
-Text = Annotated[str, StringConstraints(min_length=1, pattern=r"^[^\x00]*$")]
 Op = Literal["norm", "min", "max", "mean", "zeros", "nans", "infs", "shape", "dtype", "id"]
 Format = Literal["csv", "tensorboard", "api"]
 
 
-class _Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, frozen=True, use_attribute_docstrings=True)
-
-
-class L2Targets(_Section):
+class L2Targets(Section):
     attention_hook: list[str] | None = None
     linear_hook: list[str] | None = None
     moe_router_weight_hook: list[str] | None = None
     moe_router_logit_hook: list[str] | None = None
 
 
-class Communication(_Section):
+class Communication(Section):
     enable: bool = False
     cc_codeline: list[str] = []
     cc_pre_hook: bool = False
     cc_log_only: bool = False
 
 
-class AlertArguments(_Section):
+class AlertArguments(Section):
     threshold: Annotated[float, Field(ge=0)] | None = None
 
 
-class AlertRule(_Section):
+class AlertRule(Section):
     rule_name: Literal["AnomalyTurbulence", "AnomalyNan"]
     args: AlertArguments | None = None
 
@@ -76,12 +61,12 @@ class AlertRule(_Section):
         return self
 
 
-class Alert(_Section):
+class Alert(Section):
     rules: list[AlertRule] = []
     dump: bool = False
 
 
-class Settings(_Section):
+class Settings(Section):
     xy_distribution: bool | None = None
     """Switch: module inputs and outputs, and their gradients."""
     wg_distribution: bool | None = None
@@ -132,17 +117,15 @@ class Settings(_Section):
     dynamic_on: bool | None = None
     """Turns recording on or off when the config file is edited during the job."""
 
-    output_dir: Annotated[Text, BeforeValidator(lambda v: os.fspath(v) if isinstance(v, os.PathLike) else v)] | None = (
-        None
-    )
+    output_dir: PathText | None = None
     """Default: `$MONITOR_OUTPUT_DIR`, else `./monitor_output`."""
     run_id: Text | None = None
     """Launches with the same `run_id` are one run."""
     append_output: Annotated[list[str], AfterValidator(_time_range)] = []
     """Two stamps such as `Dec03_21-34-40`: each rank continues in its directory from that range."""
-    format: Annotated[list[Format], BeforeValidator(_listed), Field(min_length=1)] | None = None
+    format: Annotated[list[Format], BeforeValidator(listed), Field(min_length=1)] | None = None
     """`csv`, `tensorboard`, `api` or a list. Default: CSV, and an event file with the headlines."""
-    ops: Annotated[list[Op], BeforeValidator(_listed)] = []
+    ops: Annotated[list[Op], BeforeValidator(listed)] = []
     """Statistics to write, from `norm`, `min`, `max`, `mean`, `zeros`, `nans`, `infs` and `id` (the value of a
     0-d tensor). Empty: all but `id`. `shape` and `dtype` are always written."""
     eps: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 1e-8

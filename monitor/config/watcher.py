@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from pathlib import Path
+from typing import Generic, TypeVar
 
-from monitor.config.loading import load_settings
-from monitor.config.settings import Settings
+Loaded = TypeVar("Loaded")
 
 
 def waits_for_switch() -> bool:
@@ -14,19 +15,20 @@ def waits_for_switch() -> bool:
     return os.environ.get("DYNAMIC_MONITOR", "").lower() == "true"
 
 
-class ConfigWatcher:
-    def __init__(self, path: Path) -> None:
+class ConfigWatcher(Generic[Loaded]):
+    def __init__(self, path: Path, load: Callable[[Path], Loaded], *, unseen: bool = False) -> None:
+        """With `unseen`, the file as it is now counts as an edit."""
         self._path = path.absolute()
-        # A job that waits must also see a `dynamic_on` that was true from the start.
-        self._seen = None if waits_for_switch() else self._signature()
+        self._load = load
+        self._seen = None if unseen else self._signature()
 
-    def poll(self) -> Settings | None:
+    def poll(self) -> Loaded | None:
         """The file's settings if it changed since the last call. Raises InputError once for a bad edit."""
         signature = self._signature()
         if signature is None or signature == self._seen:
             return None
         self._seen = signature
-        return load_settings(self._path)
+        return self._load(self._path)
 
     def _signature(self) -> tuple[int, ...] | None:
         """None while an editor has the file removed or emptied."""

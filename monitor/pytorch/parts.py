@@ -23,11 +23,7 @@ class Parts:
 
     @classmethod
     def check(cls, models: Sequence[Any], optimizers: Sequence[Any], scaler: Any) -> Parts:
-        for model in models or [None]:
-            if not isinstance(model, nn.Module):
-                raise InputError(
-                    f"The model must be a torch.nn.Module or a list of them, not a {type(model).__name__}."
-                )
+        check_models(models)
         if scaler is not None and not isinstance(scaler, GradScaler):
             raise InputError(f"scaler= takes a torch.amp.GradScaler, not a {type(scaler).__name__}.")
         inventory, real = Inventory(models), list(dict.fromkeys(map(_real_optimizer, optimizers)))
@@ -35,6 +31,12 @@ class Parts:
         if any(own.isdisjoint(parameter_ids(optimizer)) for optimizer in real):
             warn("An optimizer holds none of the model's parameters, so its state is not recorded.")
         return cls(inventory, real, scaler if scaler is not None and scaler.is_enabled() else None)
+
+
+def check_models(models: Sequence[Any]) -> None:
+    for model in models or [None]:
+        if not isinstance(model, nn.Module):
+            raise InputError(f"The model must be a torch.nn.Module or a list of them, not a {type(model).__name__}.")
 
 
 def parameter_ids(optimizer: Optimizer) -> list[int]:

@@ -30,17 +30,25 @@ def _from_environment(name: str, default: int) -> int:
     return int(value) if value.isdecimal() else default
 
 
+def group_rank() -> int | None:
+    return dist.get_rank() if is_distributed() else None
+
+
+def own_rank() -> int:
+    return dist.get_rank() if is_distributed() else _from_environment("RANK", 0)
+
+
 def describe_process(device: torch.device, groups: Mapping[str, Any]) -> Process:
     versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
     for library in _LIBRARIES:
         with suppress(metadata.PackageNotFoundError):
             versions[library] = metadata.version(library)
     if is_distributed():
-        rank, world_size = dist.get_rank(), dist.get_world_size()
+        world_size = dist.get_world_size()
         parallel = {name: dist.get_rank(group) for name, group in groups.items() if group is not None}
     else:
-        rank, world_size, parallel = _from_environment("RANK", 0), _from_environment("WORLD_SIZE", 1), {}
-    return Process(rank, world_size, socket.gethostname(), str(device), parallel, versions)
+        world_size, parallel = _from_environment("WORLD_SIZE", 1), {}
+    return Process(own_rank(), world_size, socket.gethostname(), str(device), parallel, versions)
 
 
 def shared_launch_id() -> str:

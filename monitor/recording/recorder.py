@@ -135,7 +135,7 @@ class Recorder:
         self._begun = False
         self._decide()
 
-    def reload(self, watcher: ConfigWatcher, check: Callable[[Settings], object]) -> bool:
+    def reload(self, watcher: ConfigWatcher[Settings], check: Callable[[Settings], object]) -> bool:
         """Between steps, applies an edit of the config file. `check` raises InputError if it does not fit the model."""
         try:
             edited = watcher.poll()

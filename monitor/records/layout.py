@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import re
 import uuid
 from dataclasses import dataclass
@@ -13,6 +14,8 @@ STAMP_ZONE = timezone(timedelta(hours=8))  # msprobe's, so that its time ranges 
 _STAMP = rf"({'|'.join(_MONTHS)})(\d\d)_(\d\d)-(\d\d)-(\d\d)"
 _RANK_DIRECTORY = re.compile(rf"(?P<stamp>{_STAMP})-rank(?P<rank>\d{{1,9}})-\w{{8}}")
 _CSV_FILE = re.compile(r"(?P<kind>\w+)_(?P<first>\d{1,18})-(?P<last>\d{1,18})(?:\.(?P<part>\d{1,9}))?\.csv")
+_MAX_NAME_BYTES = 240
+_UNSAFE = re.compile(r"[/\\%\x00-\x1f\x7f]")
 
 Stamp = tuple[int, ...]
 """Month, day, hour, minute and second. A stamp has no year."""
@@ -79,3 +82,11 @@ class CsvName:
 def launch_file(directory: Path, stem: str, launch: int) -> Path:
     """`run.json` for a directory's first launch, then `run.1.json` and so on."""
     return directory / (f"{stem}.{launch}.json" if launch else f"{stem}.json")
+
+
+def file_name(stem: str, suffix: str) -> str:
+    """Module names and keys are the user's text, and may hold anything."""
+    safe = _UNSAFE.sub(lambda found: f"%{ord(found[0]):02X}", stem).encode(errors="backslashreplace")
+    if len(safe) > _MAX_NAME_BYTES:
+        safe = b"%b~%b" % (safe[:200], hashlib.sha256(safe).hexdigest()[:16].encode())
+    return safe.decode(errors="ignore") + suffix

@@ -6,17 +6,14 @@ last axis of scores shaped like the latest product of two batches of matrices.
 
 from __future__ import annotations
 
-import sys
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import FunctionType
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from monitor.pytorch.backward import in_backward
 from monitor.pytorch.events import Visit
@@ -25,6 +22,7 @@ from monitor.pytorch.hooks import Hook, eager_only
 from monitor.pytorch.inventory import Site
 from monitor.pytorch.measure import fetch
 from monitor.pytorch.measure.attention import as_four_axes, finish, from_scores
+from monitor.pytorch.modes import Mode
 from monitor.pytorch.probe import Context, Probe
 from monitor.pytorch.probes import attention_calls
 from monitor.recording.readings import Derived, Reading, Row
@@ -40,36 +38,16 @@ _WATCHED = {*_FUSED, *_PRODUCTS, *_SOFTMAXES}
 _HEAD_COUNTS = ("num_heads", "num_attention_heads", "n_heads", "n_head", "nhead", "heads")
 
 
-class _Mode(TorchFunctionMode):
+class _Mode(Mode):
     def __init__(self, observe: Hook) -> None:
         super().__init__()
         self._observe = observe
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if torch.compiler.is_compiling():
-            return func(*args, **kwargs)
-        if type(func) is FunctionType and func.__module__.endswith("functional"):
-            kwargs = _dropped_arguments(func, args, kwargs) | kwargs
+    def handle(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         result = func(*args, **kwargs)
         if func in _WATCHED:
             self._observe(func, args, kwargs, result)
         return result
-
-    def leave_stack(self) -> None:
-        """Wherever it is: the user's modes may have been entered above it."""
-        modes = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
-        for mode in reversed(modes):
-            if mode is not self:
-                torch._C._push_on_torch_function_stack(mode)
-
-
-def _dropped_arguments(func: FunctionType, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Some functions forget an argument when they hand over to a mode; `l1_loss` would lose its `weight`."""
-    code, caller = func.__code__, sys._getframe(3)
-    keyword_only = code.co_varnames[code.co_argcount : code.co_argcount + code.co_kwonlyargcount]
-    missing = [name for name in (*code.co_varnames[len(args) : code.co_argcount], *keyword_only) if name not in kwargs]
-    return {name: caller.f_locals[name] for name in missing} if missing and caller.f_code is code else {}
 
 
 @dataclass(slots=True)

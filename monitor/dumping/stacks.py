@@ -1,0 +1,51 @@
+"""Call stacks. Taking one is cheap, since a stack that was seen before is not formatted again."""
+
+from __future__ import annotations
+
+import linecache
+import os
+from dataclasses import dataclass
+from types import CodeType, FrameType
+
+MAX_FRAMES = 200
+
+OWN_DIRECTORY = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_PSEUDO_PARENTS = {f"{os.sep}clip_grad.py": "clip_grad", f"{os.sep}optim{os.sep}optimizer.py": "optimizer"}
+
+
+@dataclass(frozen=True, slots=True)
+class Stack:
+    frames: tuple[str, ...]
+    """Innermost first, without our own."""
+    pseudo_parent: str | None
+    """What a call outside any module belongs to."""
+
+
+class Stacks:
+    def __init__(self) -> None:
+        self._known: dict[tuple[int, ...], Stack] = {}
+        self._codes: dict[int, CodeType] = {}
+        """Keeps the ids in the keys in use. Hashing the code itself would cost more than all the rest."""
+
+    def take(self, innermost: FrameType | None) -> Stack:
+        places, frame = [], innermost
+        while frame is not None:
+            places.append(id(frame.f_code) + (frame.f_lasti << 64))
+            frame = frame.f_back
+        key = tuple(places)
+        if (stack := self._known.get(key)) is None:
+            stack = self._known[key] = self._format(innermost)
+        return stack
+
+    def _format(self, frame: FrameType | None) -> Stack:
+        frames, pseudo_parent = [], None
+        while frame is not None:
+            code, line = frame.f_code, frame.f_lineno
+            self._codes[id(code)] = code
+            path = code.co_filename
+            if not path.startswith(OWN_DIRECTORY):
+                text = linecache.getline(path, line or 0, frame.f_globals).strip()
+                frames.append(f"File {path}, line {line or 0}, in {code.co_name}, \n {text}")
+                pseudo_parent = pseudo_parent or next((p for e, p in _PSEUDO_PARENTS.items() if path.endswith(e)), None)
+            frame = frame.f_back
+        return Stack(tuple(frames[:MAX_FRAMES]), pseudo_parent)

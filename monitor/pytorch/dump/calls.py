@@ -1,0 +1,115 @@
+"""Forward entries of API calls."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from monitor.dumping.collector import Call
+from monitor.pytorch.dump.apis import Api, Writes
+from monitor.pytorch.dump.call_sites import arguments_at, caller_of, label_at
+from monitor.pytorch.dump.context import Context
+from monitor.pytorch.dump.routes import api_route, next_node_number
+from monitor.pytorch.dump.tensors import Unread
+from monitor.pytorch.nested import tensors_in
+
+_LEAST_RISK = {"ALL": 0, "FOCUS": 1, "CORE": 2}
+_CASTS = ("Tensor.to", "Tensor.type", "Tensor.type_as")
+
+
+@dataclass(slots=True, eq=False)
+class Running:
+    api: Api
+    args: Any
+    kwargs: dict[str, Any]
+    call: Call | None = None
+    first_node: int = 0
+
+    def written(self) -> list[Tensor]:
+        writes, kwargs = self.api.writes, self.kwargs
+        if writes is Writes.ANY:
+            return tensors_in((self.args, kwargs))
+        found = tensors_in(kwargs["out"]) if "out" in kwargs else []
+        if writes is Writes.FIRST or kwargs.get("inplace"):
+            found += tensors_in(self.args[0] if self.args else kwargs)
+        return found
+
+
+def as_outputs(result: Any) -> list[Any]:
+    return list(result) if isinstance(result, tuple | list) else [result]
+
+
+class ApiCalls:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._collector = context.collector
+        self._least_risk = _LEAST_RISK[context.collector.settings.risk_level]
+        self._before, self._after, self._raised = map(context.guard, (self.begin, self._end, self.end_raised))
+
+    def run(self, api: Api, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        running = Running(api, args, kwargs)
+        self._before(running, sys._getframe(1))
+        try:
+            result = func(*args, **kwargs)
+        except BaseException as error:
+            self._raised(running, type(error))
+            raise
+        self._after(running, result)
+        return result
+
+    def begin(self, running: Running, frame: FrameType) -> None:
+        api, context = running.api, self._context
+        if api.risk < self._least_risk and not _narrows(running):
+            return
+        caller = caller_of(frame)
+        if caller.f_code.co_filename == torch.autograd.__file__:  # the gradient that a backward starts from
+            return
+        call = running.call = context.begin(label_at(api, caller), caller)
+        if call.content is not None and self._collector.filter.input:
+            args, kwargs = arguments_at(api, caller, running.args, running.kwargs)
+            may_change = api.writes is not Writes.NOTHING or bool(kwargs)
+            self._collector.read(call, "input_args", args, may_change=may_change)
+            self._collector.read(call, "input_kwargs", kwargs, may_change=may_change)
+        if context.on_call:
+            context.on_call(call, running.args, running.kwargs, running.written())
+        running.first_node = next_node_number()
+
+    def end_raised(self, running: Running, error: type[BaseException]) -> None:
+        self._context.tensors.memo.forget(running.written())
+        if (call := running.call) is not None:
+            if call.content is not None:
+                call.content.update(output=[], raised=error.__name__)
+            self._collector.end(call)
+
+    def _end(self, running: Running, result: Any) -> None:
+        api, call, collector = running.api, running.call, self._collector
+        made = range(running.first_node, next_node_number())
+        if api.writes is not Writes.NOTHING or running.kwargs:
+            self._context.tensors.memo.forget(running.written())
+        if call is None:
+            return
+        if result is None and api.writes is not Writes.NOTHING and running.args:
+            result = running.args[0]
+        if collector.filter.output:
+            outputs = as_outputs(result)
+            if api.unread_output:
+                outputs = [Unread(output) if isinstance(output, Tensor) else output for output in outputs]
+            collector.read(call, "output", outputs)
+        collector.end(call)
+        if made and call.backward_listed and torch.is_grad_enabled():
+            route = api_route(tensors_in(result), made, is_linear=api.label == "Functional.linear")
+            self._context.backward.follow(call, route, made.start)
+
+
+def _narrows(running: Running) -> bool:
+    """A cast to half precision can overflow, so no risk level leaves it out."""
+    if running.api.label not in _CASTS:
+        return False
+    targets = [getattr(value, "dtype", value) for value in (*running.args[1:], *running.kwargs.values())]
+    return any(target is torch.float16 for target in targets) and running.args[0].dtype is not torch.float16

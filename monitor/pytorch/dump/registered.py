@@ -1,0 +1,64 @@
+"""Functions that the user asks to have dumped as APIs."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from monitor.messages import InputError, did_you_mean, warn
+from monitor.pytorch.dump.apis import Api, Writes
+from monitor.pytorch.dump.patches import Patch
+from monitor.pytorch.dump.tracer import Tracer
+
+
+class RegisteredFunctions:
+    def __init__(self) -> None:
+        self.tracer: Tracer | None = None
+        self._patches: dict[tuple[int, str], list[Patch]] = {}
+
+    def register(self, owner: Any, name: str, prefix: str | None) -> None:
+        owner_name = getattr(owner, "__name__", type(owner).__name__)
+        function = getattr(owner, name, None)
+        if not callable(function) or isinstance(function, type):
+            raise InputError(f"{owner_name} has no function {name!r}.{did_you_mean(name, set(dir(owner)) - {name})}")
+        if (id(owner), name) in self._patches:
+            return
+        wrapper = self._wrap(Api(f"{prefix or owner_name}.{name}", writes=Writes.ANY), function)
+        try:
+            patches = self._patches[id(owner), name] = [Patch(owner, name, wrapper)]
+        except (TypeError, AttributeError) as error:
+            raise InputError(
+                f"{owner_name}.{name} cannot be replaced: {error}. Register a function around it."
+            ) from None
+        if isinstance(owner, ModuleType):
+            patches += [Patch(module, alias, wrapper) for module, alias in _imported_as(function)]
+
+    def restore(self, owner: Any, name: str) -> None:
+        if (id(owner), name) not in self._patches:
+            warn(f"{name!r} was not registered, so there is nothing to restore.")
+        for patch in self._patches.pop((id(owner), name), ()):
+            patch.remove()
+
+    def restore_all(self) -> None:
+        while self._patches:
+            for patch in self._patches.popitem()[1]:
+                patch.remove()
+
+    def _wrap(self, api: Api, function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function, updated=())
+        def registered(*args: Any, **kwargs: Any) -> Any:
+            tracer = self.tracer
+            if tracer is None or tracer.interception is None:
+                return function(*args, **kwargs)
+            return tracer.interception.run(api, function, args, kwargs)
+
+        return registered
+
+
+def _imported_as(function: Any) -> list[tuple[ModuleType, str]]:
+    """Where `from … import` has put the function already. torch's own modules tell functions apart by identity."""
+    modules = [m for name, m in list(sys.modules.items()) if type(m) is ModuleType and name.split(".")[0] != "torch"]
+    return [(module, name) for module in modules for name, value in list(vars(module).items()) if value is function]
