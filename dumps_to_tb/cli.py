@@ -13,11 +13,13 @@ from typing import Annotated
 import typer
 
 from dumps_to_tb.anomalies import analyse
+from dumps_to_tb.compare import Mapping, compare_dumps
 from dumps_to_tb.console import plain_messages, print_result, say
-from dumps_to_tb.csv2tb import convert, pick_run
-from dumps_to_tb.diff import DEFAULT_RTOL, Tolerance, compare_runs
-from dumps_to_tb.report import diagnose, to_json, to_text, write_page
-from dumps_to_tb.selection import choose, choose_two, listed, runs_at
+from dumps_to_tb.csv2tb import convert, convert_dumps, dumps_at, pick_run
+from dumps_to_tb.diff import DEFAULT_RTOL, Comparison, Tolerance, compare_probes, compare_runs
+from dumps_to_tb.dump_files import DumpFiles, dump_at, find_dump, find_grad_probe, holds_run
+from dumps_to_tb.report import Findings, diagnose, diagnose_dump, to_json, to_text, write_page
+from dumps_to_tb.selection import choose, choose_two, listed, refuse_run_options, runs_at
 from dumps_to_tb.text import counted, printable, strict_json
 from dumps_to_tb.verdicts import Rules
 from dumps_to_tb.watch import Watcher, run_command
@@ -25,7 +27,7 @@ from dumps_to_tb.workers import usable_cores
 from monitor.messages import InputError, warn
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on stdout.")]
-Directory = Annotated[Path, typer.Argument(metavar="DIR", help="The monitor's output directory, ours or msprobe's.")]
+Directory = Annotated[Path, typer.Argument(metavar="DIR", help="The monitor's output or a dump, ours or msprobe's.")]
 RunId = Annotated[str | None, typer.Option(help="The run to read, instead of the newest.")]
 LaunchId = Annotated[str | None, typer.Option(help="One launch only: its id, or its place in the run (0, 1, or -1).")]
 
@@ -59,22 +61,35 @@ def report(
     run_id: RunId = None,
     launch: LaunchId = None,
 ) -> None:
-    """Say what went wrong in a run, and where. Exits with 0 for no incident, 1 for any, 2 for bad input."""
+    """Say what went wrong in a run or a dump, and where. Exits with 0 for no incident, 1 for any, 2 for bad input."""
     with plain_messages():
-        rules, runs = Rules.of(config) if replay or config else None, runs_at(directory)
-        found = diagnose(choose(runs, run_id, launch), rules)
+        found: Findings
+        if dump := None if holds_run(directory) else find_dump(directory):
+            refuse_run_options(replay=replay, config=config, run_id=run_id, launch=launch)
+            found = diagnose_dump(dump)
+            for caveat in found.damage if as_json else ():
+                warn(caveat)
+        else:
+            _refuse_grad_probe(directory)
+            rules, runs = Rules.of(config) if replay or config else None, runs_at(directory)
+            found = diagnose(choose(runs, run_id, launch), rules)
+            if len(runs) > 1 and run_id is None and launch is None:
+                warn(f"This is the newest run. --run-id picks another: {listed([run.run_id for run in runs[1:]])}.")
         if html:
             write_page(found, html)
             say(f"Wrote {html}.")
-        if len(runs) > 1 and run_id is None and launch is None:
-            warn(f"This is the newest run. --run-id picks another: {listed([run.run_id for run in runs[1:]])}.")
     print_result(to_json(found) if as_json else to_text(found))
     raise typer.Exit(1 if found.verdict.incidents else 0)
 
 
+def _refuse_grad_probe(directory: Path) -> None:
+    if not holds_run(directory) and find_grad_probe(directory):
+        raise InputError(f"{directory} holds grad_probe's output, which `trainermon diff` and `csv2tb` read.")
+
+
 @app.command()
 def diff(
-    a: Annotated[Path, typer.Argument(metavar="A", help="An output directory, or one rank's directory.")],
+    a: Annotated[Path, typer.Argument(metavar="A", help="The monitor's or grad_probe's output, or one rank's.")],
     b: Annotated[
         Path | None, typer.Argument(metavar="[B]", help="Another. Without it, the two newest runs in A are compared.")
     ] = None,
@@ -92,8 +107,50 @@ def diff(
     """Say where two runs part. Exits with 0 if they agree, 1 if they do not, 2 for bad input."""
     with plain_messages():
         tolerance = Tolerance(rtol, atol)
-        runs = choose_two(a, b, (run_id_a, run_id_b), (launch_a, launch_b))
-        comparison = compare_runs(*runs, tolerance, ignore or ())
+        comparison: Comparison
+        if probes := _probes(a, b):
+            refuse_run_options(run_id_a=run_id_a, run_id_b=run_id_b, launch_a=launch_a, launch_b=launch_b)
+            comparison = compare_probes(*probes, tolerance, ignore or ())
+        else:
+            runs = choose_two(a, b, (run_id_a, run_id_b), (launch_a, launch_b))
+            comparison = compare_runs(*runs, tolerance, ignore or ())
+    print_result(comparison.to_json() if as_json else comparison.to_text())
+    raise typer.Exit(1 if comparison.first else 0)
+
+
+def _probes(a: Path, b: Path | None) -> tuple[DumpFiles, DumpFiles] | None:
+    """None where neither is grad_probe's output."""
+    found = {path: find_grad_probe(path) for path in (a, b) if path and not holds_run(path)}
+    for path, probe in found.items():
+        if not probe and find_dump(path):
+            raise InputError(f"{path} holds a dump of calls. `trainermon compare` says where two of those part.")
+    first, second = found.get(a), found.get(b) if b else None
+    if first and second:
+        return first, second
+    if one := first or second:
+        raise InputError(f"{one.root} holds grad_probe's output. Name a second directory with grad_summary files.")
+    return None
+
+
+@app.command()
+def compare(
+    a: Annotated[Path, typer.Argument(metavar="A", help="A dump, one of its directories, or a dump.json.")],
+    b: Annotated[Path, typer.Argument(metavar="B", help="Another: the reference.")],
+    as_json: AsJson = False,
+    csv: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the measures of every tensor.")] = None,
+    mapping: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="YAML that gives B's names for A's modules and calls.")
+    ] = None,
+    rtol: Annotated[float, typer.Option(help="A relative difference that is allowed whatever the dtype.")] = 0.0,
+) -> None:
+    """Say where two dumps part. Exits with 0 if they agree, 1 if they do not, 2 for bad input."""
+    with plain_messages():
+        names = Mapping.read(mapping) if mapping else Mapping()
+        comparison = compare_dumps(dump_at(a), dump_at(b), names, Tolerance(rtol).rtol, csv)
+        if csv:
+            say(f"Wrote {csv}.")
+        for caveat in comparison.caveats if as_json else ():
+            warn(caveat)
     print_result(comparison.to_json() if as_json else comparison.to_text())
     raise typer.Exit(1 if comparison.first else 0)
 
@@ -186,11 +243,15 @@ def csv2tb(
         int | None, typer.Option("--processes", "-j", min=1, help="At most this many. By default, one for each core.")
     ] = None,
 ) -> None:
-    """Convert a run to TensorBoard event files. Converting again replaces them."""
+    """Convert a run, a dump or grad_probe's output to TensorBoard event files. Converting again replaces them."""
     with plain_messages():
-        files = pick_run(directory, time_start, time_end, run_id, launch)
-        target = convert(files, output, kind, processes or usable_cores())
-    say(f"Converted run {files.run_id}. To see it: tensorboard --logdir {shlex.quote(str(target))}")
+        if dumps := dumps_at(directory):
+            refuse_run_options(run_id=run_id, launch=launch, time_start=time_start, time_end=time_end)
+            subject, target = str(dumps[0].root), convert_dumps(dumps, output, kind)
+        else:
+            files = pick_run(directory, time_start, time_end, run_id, launch)
+            subject, target = f"run {files.run_id}", convert(files, output, kind, processes or usable_cores())
+    say(f"Converted {subject}. To see it: tensorboard --logdir {shlex.quote(str(target))}")
 
 
 def main() -> None:

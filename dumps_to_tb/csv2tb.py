@@ -13,10 +13,12 @@ from rich.console import Console
 from rich.progress import Progress
 
 from dumps_to_tb.discovery import RunFiles
+from dumps_to_tb.dump_events import convert_dump
+from dumps_to_tb.dump_files import DumpFiles, find_dump, find_grad_probe, holds_run
 from dumps_to_tb.event_directory import replace_events
 from dumps_to_tb.file_access import Streaming
 from dumps_to_tb.history import History
-from dumps_to_tb.selection import choose, known_kind, listed, runs_at
+from dumps_to_tb.selection import choose, known_kind, listed, refuse_run_options, runs_at
 from dumps_to_tb.sources import reading
 from dumps_to_tb.verdicts import run_verdict
 from dumps_to_tb.workers import Workers
@@ -41,12 +43,31 @@ def csv2tensorboard_by_step(
     data_type_list: Iterable[str] | None = None,
     output_dirpath: StrPath | None = None,
 ) -> Path:
-    """Writes the newest run as event files, and returns the directory to give to `tensorboard --logdir`.
+    """Writes the newest run, a dump or grad_probe's output as event files. Returns the directory for TensorBoard.
 
     `time_start` and `time_end` are stamps such as `Dec03_21-34-40`; only directories in that range are read.
     `data_type_list` names the kinds; by default all, and `incidents`. Converting again replaces the event files.
     """
+    if dumps := dumps_at(monitor_path):
+        refuse_run_options(time_start=time_start, time_end=time_end)
+        return convert_dumps(dumps, output_dirpath, data_type_list)
     return convert(pick_run(monitor_path, time_start, time_end), output_dirpath, data_type_list, process_num)
+
+
+def dumps_at(path: StrPath) -> list[DumpFiles]:
+    """A dump and grad_probe's output may share a `dump_path`. Empty for a run."""
+    return [] if holds_run(Path(path)) else [*filter(None, (find_dump(Path(path)), find_grad_probe(Path(path))))]
+
+
+def convert_dumps(dumps: list[DumpFiles], output: StrPath | None, kinds: Iterable[str] | None) -> Path:
+    root = dumps[0].root
+    target = Path(os.path.expanduser(output or root.with_name(f"{root.name}-csv2tensorboard_by_step")))
+    try:
+        for files in dumps:
+            convert_dump(files, target, kinds)
+    except OSError as error:
+        raise _unwritable(target, error) from error
+    return target
 
 
 def pick_run(
@@ -110,8 +131,12 @@ def convert(files: RunFiles, output: StrPath | None, kinds: Iterable[str] | None
     except ChildProcessError:
         raise
     except OSError as error:
-        raise InputError(f"Cannot write to {target}: {error.strerror}. Choose another output directory.") from error
+        raise _unwritable(target, error) from error
     return target
+
+
+def _unwritable(target: Path, error: OSError) -> InputError:
+    return InputError(f"Cannot write to {target}: {error.strerror}. Choose another output directory.")
 
 
 def _stamp(text: str | None) -> Stamp | None:

@@ -76,6 +76,11 @@ def choose_two(
     return chosen[0], chosen[1]
 
 
+def refuse_run_options(**options: object) -> None:
+    if given := [name for name, value in options.items() if value not in (None, False)]:
+        raise InputError(f"--{given[0].replace('_', '-')} is for the monitor's runs, and this is none. Leave it out.")
+
+
 def known_kind(kind: str, kinds: Iterable[str]) -> str:
     kinds = sorted(kinds)
     if _KIND_ALIASES.get(kind) in kinds:

@@ -102,7 +102,7 @@ class Comparison:
 
     def to_text(self) -> str:
         lines = [printable(f"{side.upper()}: run {run['run_id']} in {run['path']}") for side, run in self.runs.items()]
-        lines += ["", *self._verdict(), *self._growth_table(), ""]
+        lines += ["", *self._verdict(), *self.course(), ""]
         steps, ranks, kinds, rows, rtol, atol = self.compared.values()
         extent = f"{rows:,} rows in {counted(steps, 'step')} of {counted(len(ranks), 'rank')}"
         lines += wrapped(f"Compared {extent}, with rtol {rtol:g} and atol {atol:g}: {', '.join(kinds)}.")
@@ -128,7 +128,8 @@ class Comparison:
             lines += wrapped(_values(earlier), "   ")
         return lines
 
-    def _growth_table(self) -> list[str]:
+    def course(self) -> list[str]:
+        """How the difference develops over the steps."""
         if not self.growth:
             return []
         rows: list[tuple[str, ...]] = [("steps", "rows that differ", "median", "largest", "loss A", "loss B")]
@@ -144,6 +145,8 @@ class Comparison:
 def _values(difference: Difference) -> str:
     if difference.op == "row":
         return f"Only {'A' if difference.a else 'B'} has this row in this step."
+    if difference.op == "direction":
+        return f"The signs agree in {difference.a:.2%} of its elements."
     a, b = (f"{value:.10g}" if isinstance(value, float) else value for value in (difference.a, difference.b))
     relative = f" (relative difference {difference.relative:.1e})" if difference.relative < float("inf") else ""
     return f"{difference.op} is {a} in A and {b} in B{relative}."

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -22,21 +23,47 @@ _ACTIONS = {"skip": "The update was skipped.", "stop": "Training was stopped bef
 
 
 @dataclass(frozen=True)
-class Report:
-    files: RunFiles
-    verdict: Verdict
-    replayed: bool
+class Findings(ABC):
+    """What the reports on a run and on a dump share."""
 
-    @property
-    def extent(self) -> str:
-        ranks, launches = len(self.files.ranks), len(self.files.launch_ids)
-        return f"{counted(ranks, 'rank')}, {counted(launches, 'launch', 'launches')}"
+    verdict: Verdict
 
     @property
     def headline(self) -> str:
         counts = Counter(incident.severity for incident in self.verdict.incidents)
         parts = [counted(counts[severity], severity) for severity in ("error", "warning") if counts[severity]]
         return f"{' and '.join(parts)}{', earliest first' if counts.total() > 1 else ''}." if parts else "No incidents."
+
+    @property
+    @abstractmethod
+    def subject(self) -> str: ...
+
+    @property
+    @abstractmethod
+    def extent(self) -> str: ...
+
+    @property
+    @abstractmethod
+    def checked(self) -> str: ...
+
+    @abstractmethod
+    def caveats(self) -> dict[str, list[str]]:
+        """Lines under their headings."""
+
+
+@dataclass(frozen=True)
+class Report(Findings):
+    files: RunFiles
+    replayed: bool
+
+    @property
+    def subject(self) -> str:
+        return f"Run {self.files.run_id} in {self.files.root}"
+
+    @property
+    def extent(self) -> str:
+        ranks, launches = len(self.files.ranks), len(self.files.launch_ids)
+        return f"{counted(ranks, 'rank')}, {counted(launches, 'launch', 'launches')}"
 
     @property
     def checked(self) -> str:
@@ -46,7 +73,6 @@ class Report:
         return f"Checked{', from the stored rows' if self.replayed else ''}: {rules}."
 
     def caveats(self) -> dict[str, list[str]]:
-        """Lines under their headings."""
         rules_by_reason: dict[str, list[str]] = {}
         for rule, reason in (self.verdict.unchecked or {}).items():
             rules_by_reason.setdefault(reason, []).append(rule)
@@ -63,7 +89,7 @@ def diagnose(files: RunFiles, rules: Rules | None = None) -> Report:
     histories = [History(files, rank, Streaming()) for rank in files.ranks]
     if (rules or not files.descriptions) and not any(history.kinds() for history in histories):
         raise InputError(f"Run {files.run_id} in {files.root} has no CSV or event files, so nothing can be checked.")
-    return Report(files, run_verdict(histories, rules), replayed=bool(rules) or not files.descriptions)
+    return Report(run_verdict(histories, rules), files, replayed=bool(rules) or not files.descriptions)
 
 
 def title(incident: Incident) -> str:
@@ -86,6 +112,7 @@ def details(incident: Incident) -> list[tuple[str, str]]:
     effects = (f"step {e.step}, {e.rule} in {e.name or 'the model'}: {e.message}" for e in incident.effects)
     lines = [
         ("Rule", ", ".join(course)),
+        ("Call", incident.op or ""),
         ("Source", incident.source or ""),
         ("Evidence", _pairs(incident.evidence)),
         *(("Effect", effect) for effect in effects),

@@ -10,7 +10,7 @@ from pathlib import Path
 from dumps_to_tb.file_access import Streaming
 from dumps_to_tb.history import History
 from dumps_to_tb.report.chart import figure
-from dumps_to_tb.report.content import Report, details, title
+from dumps_to_tb.report.content import Findings, Report, details, title
 from dumps_to_tb.report.curves import Curves
 from dumps_to_tb.text import printable
 from monitor.messages import InputError, warn
@@ -45,7 +45,7 @@ path { fill: none; stroke-linejoin: round; stroke-linecap: round }
 """
 
 
-def write_page(report: Report, path: Path) -> None:
+def write_page(report: Findings, path: Path) -> None:
     content = "\n".join(_page(report)) + "\n"
     try:
         Path(os.path.expanduser(path)).write_text(content, encoding="utf-8")
@@ -55,13 +55,14 @@ def write_page(report: Report, path: Path) -> None:
         ) from None
 
 
-def _page(report: Report) -> Iterator[str]:
-    files, incidents = report.files, report.verdict.incidents
+def _page(report: Findings) -> Iterator[str]:
+    incidents = report.verdict.incidents
+    ranks = report.files.ranks if isinstance(report, Report) else [0]
     numbered = list(enumerate(incidents, 1))
     # Where there are too many, errors go before warnings.
     ranked = sorted(numbered, key=lambda pair: pair[1].severity != "error")
-    charted = dict(pair for pair in ranked[:MAX_CHARTED] if pair[1].rank in files.ranks)
-    main_rank = next((incident.rank for incident in charted.values()), files.ranks[0])
+    charted = dict(pair for pair in ranked[:MAX_CHARTED] if pair[1].rank in ranks)
+    main_rank = next((incident.rank for incident in charted.values()), ranks[0])
     curves = {
         rank: _curves(report, rank, [incident for incident in charted.values() if incident.rank == rank])
         for rank in {main_rank, *(incident.rank for incident in charted.values())}
@@ -71,9 +72,9 @@ def _page(report: Report) -> Iterator[str]:
     yield '<!doctype html>\n<html lang="en">\n<meta charset="utf-8">'
     yield """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"""
     yield '<meta name="viewport" content="width=device-width, initial-scale=1">'
-    yield f"<title>TrainerMon: run {_text(files.run_id)}</title>\n<style>{_STYLE}</style>"
+    yield f"<title>TrainerMon: {_text(report.subject)}</title>\n<style>{_STYLE}</style>"
     yield f'<h1 class="{tone}">{report.headline}</h1>'
-    yield f'<p class="muted">Run {_text(files.run_id)} in {_text(str(files.root))}: {report.extent}.</p>'
+    yield f'<p class="muted">{_text(report.subject)}: {report.extent}.</p>'
     marks = [pair for pair in sorted(ranked[:MAX_LISTED]) if pair[1].rank == main_rank]
     if (main := curves[main_rank]) and (charts := "".join(figure(curve, marks, 520) for curve in main.headlines())):
         yield f'<section><h2>Rank {main_rank}, by step</h2><div class="charts">{charts}</div></section>'
@@ -87,7 +88,9 @@ def _page(report: Report) -> Iterator[str]:
     yield "</section>\n</html>"
 
 
-def _curves(report: Report, rank: int, incidents: list[Incident]) -> Curves | None:
+def _curves(report: Findings, rank: int, incidents: list[Incident]) -> Curves | None:
+    if not isinstance(report, Report):  # a dump has no course to chart
+        return None
     try:
         return Curves(History(report.files, rank, Streaming()), incidents)
     except InputError as error:  # the stored verdict stands without its charts

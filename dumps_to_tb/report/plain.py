@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from dumps_to_tb.report.content import Report, details, title
+from dumps_to_tb.report.content import Findings, details, title
 from dumps_to_tb.text import printable, strict_json, wrapped
 
 _INDENT = "   "
 
 
-def to_json(report: Report) -> str:
+def to_json(report: Findings) -> str:
     verdict = report.verdict
     return strict_json({"incidents": [one.to_dict() for one in verdict.incidents], "unchecked": verdict.unchecked})
 
 
-def to_text(report: Report) -> str:
-    lines = [printable(f"Run {report.files.run_id} in {report.files.root}: {report.extent}."), "", report.headline]
+def to_text(report: Findings) -> str:
+    lines = [printable(f"{report.subject}: {report.extent}."), "", report.headline]
     for number, incident in enumerate(report.verdict.incidents, 1):
         lines += ["", printable(f"{number}. {title(incident)}"), *wrapped(incident.message, _INDENT)]
         for label, text in details(incident):

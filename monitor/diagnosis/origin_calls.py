@@ -108,9 +108,9 @@ def makes_mask(operation: str, inputs: Sequence[Leaf], output: Leaf) -> bool:
         return False
     if operation in ("log", "log2", "log10"):
         return len(tensors) == 1 and _is_zeros_and_ones(tensors[0])
-    if operation == "mul" and not all(_is_floor(leaf) or _is_zeros_and_ones(leaf) for leaf in tensors):
+    if operation == "mul" and not all(is_floor(leaf) or _is_zeros_and_ones(leaf) for leaf in tensors):
         return False
-    return operation in _ADDS_MASKS and any(map(_is_floor, inputs))
+    return operation in _ADDS_MASKS and any(map(is_floor, inputs))
 
 
 def _is_zeros_and_ones(leaf: Leaf) -> bool:
@@ -122,7 +122,7 @@ def _is_zeros_and_ones(leaf: Leaf) -> bool:
     return mean is None or norm is None or math.isclose(norm * norm, mean * leaf.size, rel_tol=slack)
 
 
-def _is_floor(leaf: Leaf) -> bool:
+def is_floor(leaf: Leaf) -> bool:
     """Whether its least value stands for -Inf: the lowest number of a dtype, or a round one such as -1e9."""
     depth = -(leaf.number("Min" if leaf.is_tensor else "value") or 0.0)
     if not 9e3 < depth < math.inf or (leaf.number("Max") or 0.0) > depth / 100:

@@ -21,9 +21,14 @@ _MODULE = re.compile(r"(Module|Cell)\.(.+)\.(forward|backward|parameters_grad)(?
 _API = re.compile(r"([^.]+)\.(.+)\.(\d{1,18})\.(forward|backward)", re.S)
 _SAVED = re.compile(r"(.+)\.(\d{1,18})\.debug", re.S)
 _FRAME = re.compile(r"File (.*?), line (\d{1,18}), in ")
-_FRAMEWORK_FILE = re.compile(r"[/\\](?:site|dist)-packages[/\\](?:torch|torch_npu|mindspore|msprobe)[/\\]|^<frozen ")
+_FRAMEWORK_FILE = re.compile(
+    r"[/\\](?:(?:site|dist)-packages[/\\](?:torch|torch_npu|mindspore)|msprobe[/\\](?:core|pytorch|mindspore))[/\\]"
+    r"|^<frozen "
+)
 _OPERATOR = re.compile(r"__[ri]?(add|sub|mul|truediv|div|floordiv|mod|pow|matmul|and|or|xor|lshift|rshift)__")
-_TAKES_WEIGHTS = re.compile(r"linear|prelu|embedding|conv(transpose)?\dd|convolution|.*(layer|rms|group|batch)norm")
+_TAKES_WEIGHTS = re.compile(
+    r"linear|addmm|prelu|embedding|conv(transpose)?\dd|convolution|.*(layer|rms|group|batch)norm"
+)
 _SYNONYMS = {
     "truediv": "div",
     "truedivide": "div",
@@ -52,6 +57,7 @@ class EntryName(NamedTuple):
     number: int
 
     @classmethod
+    @lru_cache(1024)
     def parse(cls, name: str) -> EntryName:
         """A name of no known form is all subject."""
         if found := _MODULE.fullmatch(name):
@@ -161,8 +167,9 @@ class Entry:
         if leaf.side != "input" or name.direction != "forward" or not leaf.is_tensor:
             return None
         # msprobe does not mark parameters, so their place among the arguments has to tell.
+        data = ("1", "mat1") if name.operation == "addmm" else ("0", "input")
         takes_weights = not name.is_module and _TAKES_WEIGHTS.fullmatch(name.operation)
-        placed = takes_weights and leaf.path[:1] not in (("0",), ("input",)) and leaf.dtype.startswith(("float", "bf"))
+        placed = takes_weights and "".join(leaf.path[:1]) not in data and "float" in leaf.dtype
         return "" if placed or named == "" else None
 
     @property

@@ -1,0 +1,179 @@
+"""Goes through two dumps side by side, one step of one rank at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import groupby
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from dumps_to_tb.compare import rounding
+from dumps_to_tb.compare.align import align
+from dumps_to_tb.compare.calls import Call, Tensor, calls_of
+from dumps_to_tb.compare.judge import Fault, Judge
+from dumps_to_tb.compare.mapping import Mapping
+from dumps_to_tb.compare.measures import Gap, measure
+from dumps_to_tb.compare.result import Comparison, Difference, OnlyIn, explain
+from dumps_to_tb.compare.sheet import Sheet, described, measures, open_sheet
+from dumps_to_tb.compare.slots import pair_tensors
+from dumps_to_tb.dump_files import DumpFiles, Place, pair_places, read_or_note
+from monitor.messages import InputError
+from monitor.records.dump import EntryName
+from monitor.records.dump_reader import DumpPart
+
+
+class _Found(NamedTuple):
+    order: tuple[bool, bool, int]
+    """Among the ranks of a step. What comes from another rank is a consequence."""
+    difference: Difference
+
+
+def compare_dumps(a: DumpFiles, b: DumpFiles, mapping: Mapping, rtol: float, csv: Path | None) -> Comparison:
+    """Stops after the step in which they part, unless every row is wanted."""
+    pairs = pair_places(a, b)
+    only = [
+        OnlyIn(
+            sorted({*own.steps} - {p[side].step for p in pairs}), sorted({*own.ranks} - {p[side].rank for p in pairs})
+        )
+        for side, own in enumerate((a, b))
+    ]
+    result = Comparison({"a": str(a.root), "b": str(b.root)}, only[0], only[1])
+    judges: dict[int, Judge] = {}
+    with open_sheet(csv) as sheet:
+        for _, group in groupby(pairs, key=lambda pair: pair[0].step):
+            found = []
+            for place, other in group:
+                parts = read_or_note(place, result.caveats), read_or_note(other, result.caveats)
+                if parts[0] and parts[1]:
+                    walk = _Walk(place, (parts[0], parts[1]), mapping, result, sheet)
+                    judges[place.rank] = Judge(walk.calls[0], walk.floor(), rtol, place.step, judges.get(place.rank))
+                    found += walk.run(judges[place.rank])
+            result.compared["steps"] += 1
+            if found and not result.first:
+                result.first = min(found, key=lambda one: one.order).difference
+            if result.first and not sheet:
+                break
+    result.caveats = list(dict.fromkeys(result.caveats))
+    if not result.compared["tensors"]:
+        why = "Dump the same level of the same model with the task `statistics` or `tensor`, or give --mapping."
+        problem = f"{a.root} and {b.root} have no tensor in common, so nothing can be compared."
+        raise InputError(f"{problem} {result.caveats[0] if result.caveats else why}")
+    return result
+
+
+class _Walk:
+    """One step of one rank."""
+
+    def __init__(
+        self, place: Place, parts: tuple[DumpPart, DumpPart], mapping: Mapping, result: Comparison, sheet: Sheet | None
+    ) -> None:
+        self.calls = calls_of(parts, mapping)
+        self._place, self._parts, self._result, self._sheet = place, parts, result, sheet
+        self._partners = align(*self.calls)
+        self._tensors = {a: self._comparable(a, b) for a, b in self._partners.items()}
+        paired = {*self._partners, *self._partners.values()}
+        self._alone = [[call for call in calls if call not in paired] for calls in self.calls]
+
+    def floor(self) -> float:
+        mixed = (pair for pairs in self._tensors.values() for pair in pairs if pair[0].dtype != pair[1].dtype)
+        return max((rounding.unit(tensor) for pair in mixed for tensor in pair), default=rounding.FLOAT32)
+
+    def run(self, judge: Judge) -> list[_Found]:
+        result = self._result
+        found: list[_Found] = []
+        result.only_in_a.add(self._alone[0])
+        result.only_in_b.add(self._alone[1])
+        for position, a in enumerate(self.calls[0]):
+            b = self._partners.get(a)
+            if b is None or (found and not self._sheet):
+                self._write_alone(0, a)
+                continue
+            gaps = [measure(x, y, self._values(x, y)) for x, y in self._tensors[a]]
+            fault = judge.judge(a, b, gaps)
+            self._count(gaps)
+            self._write(a, b, gaps, fault)
+            if fault and not found:
+                order = (fault.cause == "rank", a.name.direction != "forward", position)
+                found.append(_Found(order, self._difference(position, b, gaps, fault)))
+            elif not (found or result.first or result.first_within_rounding) and any(gap.differs for gap in gaps):
+                result.first_within_rounding = a.entry.name
+        for b in self._alone[1]:
+            self._write_alone(1, b)
+        if judge.flipped and not result.first:
+            flipped = f"{judge.flipped.entry.name} of step {self._place.step}"
+            result.caveats.append(f"Rounding changed a discrete choice in {flipped}; what depends on it may differ.")
+        return found
+
+    def _comparable(self, a: Call, b: Call) -> list[tuple[Tensor, Tensor]]:
+        pairs = pair_tensors(a, b)
+        if a.name.direction != "backward" or a.name.is_module:
+            return pairs
+        # msprobe records only the last of several autograd nodes, and which that is depends on the dtype too.
+        is_composite = any(call.entry.content.get("composite") for call in (a, b))
+        if is_composite and self._parts[0].is_ours != self._parts[1].is_ours:
+            return [pair for pair in pairs if pair[0].leaf.side != "output"]
+        return [(x, y) for x, y in pairs if x.size == y.size or x.leaf.side != "output"]
+
+    def _values(self, a: Tensor, b: Tensor) -> tuple[np.ndarray, np.ndarray] | None:
+        if not (a.leaf.get("data_name") and b.leaf.get("data_name")):
+            return None
+        try:
+            x, y = self._parts[0].tensor(a.leaf), self._parts[1].tensor(b.leaf)
+        except InputError as error:
+            self._result.caveats.append(f"{error} Its statistics were compared instead.")
+            return None
+        if x is None or y is None or x.squeeze().shape != y.squeeze().shape or np.iscomplexobj(x) != np.iscomplexobj(y):
+            return None
+        return x, y
+
+    def _count(self, gaps: list[Gap]) -> None:
+        counts = self._result.compared
+        counts["entries"] += 1
+        for gap in gaps:
+            counts["tensors"] += gap.is_measured
+            counts["by_elements"] += gap.elementwise is not None
+            counts["by_checksums"] += gap.same_checksum is not None
+
+    def _difference(self, position: int, b: Call, gaps: list[Gap], fault: Fault) -> Difference:
+        a = self.calls[0][position]
+        module = a.name if a.name.is_module else EntryName.parse(a.entry.parent or "")
+        return Difference(
+            a.entry.name,
+            b.entry.name,
+            self._place.step,
+            self._place.rank,
+            fault.cause,
+            fault.gap.a.leaf.slot,
+            fault.gap.relative,
+            " ".join([explain(fault), *self._hints(position, fault)]),
+            fault.detail or None if fault.cause == "weight" else None,
+            module.module_path if module.is_module else None,
+            a.entry.source or b.entry.source,
+            {gap.a.leaf.slot: measures(a, b, gap) for gap in gaps},
+        )
+
+    def _hints(self, position: int, fault: Fault) -> Iterator[str]:
+        if fault.cause != "input" or fault.because is None:
+            return
+        for letter, alone, tensor in zip("AB", self._alone, (fault.because.a, fault.because.b), strict=True):
+            makers = (call for call in alone if any(t.likeness == tensor.likeness for t in call.side("output")))
+            if maker := next(makers, None):
+                source = f" ({maker.entry.source})" if maker.entry.source else ""
+                yield f"In {letter} it comes from {maker.entry.name}{source}, which only {letter} has."
+
+    def _write(self, a: Call, b: Call, gaps: list[Gap], fault: Fault | None) -> None:
+        for gap in gaps if self._sheet else ():
+            is_blamed = fault is not None and (gap is fault.gap or gap is fault.because)
+            verdict = "error" if is_blamed else "differs" if gap.differs else "pass" if gap.is_measured else "skipped"
+            message = explain(fault) if fault and is_blamed else None
+            self._add(a, measures(a, b, gap) | {"Result": verdict, "Err_message": message})
+
+    def _write_alone(self, side: int, call: Call) -> None:
+        for tensor in call.tensors if self._sheet else ():
+            self._add(call, described(side, call, tensor) | {"Result": "unmatched"})
+
+    def _add(self, call: Call, row: dict[str, object]) -> None:
+        if self._sheet:
+            self._sheet.add({"Step": self._place.step, "Rank": self._place.rank, "Source": call.entry.source} | row)

@@ -1,0 +1,149 @@
+"""The verdict on a dump: the earliest cause of NaN or Inf among its steps and ranks."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any, NamedTuple
+
+from dumps_to_tb.dump_files import DumpFiles, Place, read_or_note
+from dumps_to_tb.report.content import Findings
+from dumps_to_tb.text import counted, shown
+from monitor.diagnosis.origin import Origin, OriginFinder
+from monitor.messages import InputError
+from monitor.records.dump import Entry, EntryName, Leaf
+from monitor.records.dump_reader import DumpPart
+from monitor.records.incidents import Incident, Phase, Verdict
+
+_MAX_INPUTS = 8
+_UPDATING = ("optimizer", "clip_grad")
+_ADVICE = {
+    "forward": "Look at the range of its inputs. Keep them inside what the call allows, or use a wider dtype there.",
+    "backward": (
+        "Look for a point where its derivative is infinite, such as a root or a norm at 0, and add an epsilon there. "
+        "Under a loss scaler, an occasional overflow of float16 is expected."
+    ),
+    "weight": "Check the checkpoint that was loaded, or dump the step before: its update may have spoilt the weight.",
+    "input": (
+        "Check the batch, buffers, memory that was never written, and whatever the dump leaves out: code before "
+        "start(), calls that a filter dropped, and custom kernels."
+    ),
+    "rank": "Dump the other ranks too. If they are sound, reduce in a wider dtype, and check the network.",
+}
+
+
+@dataclass(frozen=True)
+class DumpReport(Findings):
+    files: DumpFiles
+    entries: int
+    damage: list[str]
+
+    @property
+    def subject(self) -> str:
+        return f"Dump {self.files.root}"
+
+    @property
+    def extent(self) -> str:
+        return f"{counted(len(self.files.steps), 'step')}, {counted(len(self.files.ranks), 'rank')}"
+
+    @property
+    def checked(self) -> str:
+        until = f", up to step {self.verdict.incidents[0].step}" if self.verdict.incidents else ""
+        return f"Checked: non_finite, in {counted(self.entries, 'entry', 'entries')}{until}."
+
+    def caveats(self) -> dict[str, list[str]]:
+        return {"Not recorded or not readable, and so not checked": self.damage} if self.damage else {}
+
+
+class _Found(NamedTuple):
+    place: Place
+    origin: Origin
+    position: int
+
+    @property
+    def order(self) -> tuple[Any, ...]:
+        """What reaches a rank by a collective, seen or not, is a consequence of what some other rank did."""
+        cause, phase = self.origin.cause, _phase(self.origin)
+        is_second_hand = cause == "rank" or (cause == "input" and phase != "data")
+        return is_second_hand, cause == "input", phase in ("backward", "update"), self.position, self.place.rank
+
+
+def diagnose_dump(files: DumpFiles) -> DumpReport:
+    damage: list[str] = []
+    found: list[_Found] = []
+    entries, checkable = 0, []
+    for _, places in groupby(files.places, key=lambda place: place.step):
+        for place in places:
+            if part := read_or_note(place, damage):
+                entries += len(part.entries)
+                checkable.append(_has_statistics(part))
+                found += _first(place, part)
+        if found:  # later steps only inherit it
+            break
+    if not checkable:
+        raise InputError(damage[0])
+    if not any(checkable):
+        raise InputError(f"{files.root} holds no statistics, so nothing can be checked. Use the task `statistics`.")
+    found.sort(key=lambda one: one.order)
+    return DumpReport(Verdict([_incident(found[0], found[1:])] if found else [], {}), files, entries, damage)
+
+
+def incidents_in(place: Place, part: DumpPart) -> list[Incident]:
+    """Of one step of one rank, taken alone."""
+    return [_incident(found, []) for found in _first(place, part)]
+
+
+def _has_statistics(part: DumpPart) -> bool:
+    """An overflow check that met nothing leaves no entry."""
+    leaves = (leaf for entry in part.entries for leaf in entry.leaves())
+    return any(leaf.get("Max") is not None for leaf in leaves) if part.entries else part.task != "structure"
+
+
+def _first(place: Place, part: DumpPart) -> list[_Found]:
+    finder = OriginFinder()
+    for entry in part.entries:
+        finder.observe(entry)
+    return [_Found(place, finder.first, part.entries.index(finder.first.entry))] if finder.first else []
+
+
+def _phase(origin: Origin) -> Phase:
+    if origin.cause == "rank":
+        return "reduce"
+    if origin.entry.parent in _UPDATING:
+        return "update"
+    is_saved = EntryName.parse(origin.entry.name).direction == "debug"
+    return "data" if origin.cause == "input" and origin.phase == "forward" and not is_saved else origin.phase
+
+
+def _incident(first: _Found, others: list[_Found]) -> Incident:
+    origin, entry = first.origin, first.origin.entry
+    name, module = EntryName.parse(entry.name), _module(entry)
+    inputs = [leaf for leaf in entry.leaves() if leaf.side != "output" and leaf.is_tensor][:_MAX_INPUTS]
+    evidence: dict[str, Any] = {"cause": origin.cause, "slot": origin.slot, "module": module}
+    evidence |= {leaf.slot: _summary(leaf) for leaf in (*inputs, origin.leaf)}
+    evidence["other_ranks"] = {str(one.place.rank): one.origin.entry.name for one in others} or None
+    inside = f" The call is in the module {module}." if module and not name.is_module else ""
+    return Incident(
+        "non_finite",
+        "error",
+        first.place.step,
+        first.place.step,
+        first.place.rank,
+        _phase(origin),
+        entry.name,
+        origin.message + inside,
+        {key: value for key, value in evidence.items() if value is not None},
+        _ADVICE[origin.phase if origin.cause == "call" else origin.cause],
+        op=f"{name.prefix}.{name.subject}" if name.prefix and not name.is_module else None,
+        source=entry.source,
+    )
+
+
+def _module(entry: Entry) -> str | None:
+    names = (EntryName.parse(name) for name in (entry.name, entry.parent or ""))
+    return next((name.module_path for name in names if name.is_module), None)
+
+
+def _summary(leaf: Leaf) -> str:
+    low, high = leaf.number("Min"), leaf.number("Max")
+    return f"{leaf.dtype}{list(leaf.shape)}" + ("" if high is None else f" from {shown(low)} to {shown(high)}")

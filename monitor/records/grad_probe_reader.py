@@ -1,0 +1,122 @@
+"""Reads one rank's directory of the task `grad_probe`: a summary for each step, and the signs of the gradients."""
+
+from __future__ import annotations
+
+import csv
+import math
+import os
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+from urllib.parse import unquote
+
+import numpy as np
+
+from monitor.messages import InputError, warn
+from monitor.records.csv_cells import Rows, any_columns
+from monitor.records.csv_text import Header, line_error, open_utf8
+from monitor.records.csv_writer import TEXT_GUARD
+from monitor.records.json_file import read_versioned
+from monitor.records.table import Table, object_column
+
+FORMAT_VERSION = 1
+KIND = "grad_probe"
+SUMMARY_FILE = re.compile(r"grad_summary_(\d{1,18})\.csv")
+MAX_SUMMARY_BYTES = 256 * 2**20
+
+_STATISTICS = ("max", "min", "norm")
+_INTERVAL = re.compile(r"\(([^,]+), ?([^,]+)[\])]")
+_SHAPE = re.compile(r"\[[\d, ]*\]")
+_MAX_TITLE_LINES = 20
+
+
+@dataclass(frozen=True)
+class _Versioned:
+    format_version: int
+
+
+def check_version(directory: Path) -> None:
+    """msprobe writes no such file."""
+    if (path := directory / "grad_probe.json").exists():
+        read_versioned(path, _Versioned, FORMAT_VERSION)
+
+
+def interval(column: str) -> tuple[float, float] | None:
+    """The bounds of a column that holds the share of the elements between them."""
+    found = _INTERVAL.fullmatch(column)
+    try:
+        return (float(found[1]), float(found[2])) if found else None
+    except ValueError:
+        return None
+
+
+def read_summary(path: Path, step: int) -> Table:
+    """Values are `max`, `min`, `norm` and, at level L2, `zeros` and the intervals. Objects are `shape` and `md5`."""
+    rows = _rows(path)
+    titles = rows.header.columns
+    # A checksum may look like a number, and notes in further columns are none.
+    wanted = ("name", "shape", "zeros", *_STATISTICS)
+    kept = tuple(title if title in wanted or interval(title) else "" for title in titles)
+    columns = any_columns(replace(rows, header=replace(rows.header, columns=kept)))
+    for row, shape in enumerate(columns.text["shape"]):
+        if not _SHAPE.fullmatch(shape):
+            raise rows.error(row, f"{shape[:60]!r} in column 'shape' is not a shape such as [16, 8]")
+    objects = {"shape": object_column(columns.text["shape"])}
+    if "md5" in titles:
+        objects["md5"] = object_column([cells[titles.index("md5")].lower().zfill(8) for cells in rows.cells])
+    names = object_column([name.removeprefix(TEXT_GUARD) for name in columns.text["name"]])
+    keys = {"vpp_stage": np.zeros(len(names), np.int64), "step": np.full(len(names), step)}
+    return Table(KIND, names, keys, columns.numbers, columns.empty, objects)
+
+
+def element_count(shape: str) -> float:
+    return math.prod(map(float, re.findall(r"\d+", shape)))
+
+
+def direction_files(directory: Path, step: int) -> dict[str, Path]:
+    """By parameter; empty at level L0."""
+    root = os.path.realpath(directory)
+    paths = [path for path in (directory / f"step{step}").glob("*.npy") if path.resolve().is_relative_to(root)]
+    # We percent-encode what is unsafe in a file name, and msprobe does not.
+    return {path.stem: path for path in paths} | {unquote(path.stem): path for path in paths}
+
+
+def _rows(path: Path) -> Rows:
+    try:
+        if path.stat().st_size > MAX_SUMMARY_BYTES:
+            raise InputError(f"{path} is larger than the limit of {MAX_SUMMARY_BYTES >> 20} MiB.")
+        with open_utf8(path) as file:
+            text = file.read().decode("utf-8-sig").rstrip("\0\x1a")
+        header, start = _header(path, text)
+        rows = Rows(path, header)
+        for before, cells in header.split(text):
+            if before > start and "param_name" not in cells:
+                rows.add(before + 1, cells)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    except (UnicodeError, csv.Error) as error:
+        raise InputError(f"{path} cannot be read: {error}. Save it as CSV UTF-8.") from error
+    if rows.cells and not text.endswith("\n") and not any(map(_SHAPE.fullmatch, rows.cells[-1])):
+        warn(f"{path}, line {rows.lines.pop()}: the file ends in half a line, which was left out.")
+        rows.cells.pop()
+    if not rows.cells:
+        raise InputError(f"{path} has a header and no rows.")
+    return rows
+
+
+def _header(path: Path, text: str) -> tuple[Header, int]:
+    lines = text.split("\n", _MAX_TITLE_LINES)[:_MAX_TITLE_LINES]
+    for number, line in enumerate(lines):
+        for delimiter in ",;\t|":
+            cells = next(csv.reader([line.strip()], delimiter=delimiter, skipinitialspace=True), [])
+            columns = tuple(map(_title, cells))
+            if {"name", "shape", *_STATISTICS} <= set(columns):
+                return Header(columns, delimiter, padded=True, saved_again=True), number
+    problem = f"expected a header such as 'param_name,max,min,norm,shape', found {lines[0][:60]!r}"
+    raise line_error(path, 1, problem, "Restore the header.")
+
+
+def _title(cell: str) -> str:
+    title = cell.strip().casefold()
+    # A spreadsheet takes `=0` for a formula, and saves its result.
+    return "zeros" if title in ("=0", "'=0", "0") else "name" if re.fullmatch(r"param[ _-]name", title) else title
