@@ -18,7 +18,7 @@ Cause = Literal["call", "argument", "weight", "dropout", "random", "input", "ran
 _DROPS = re.compile(r".*(dropout|droppath|stochasticdepth|bernoulli).*")
 _DRAWS = re.compile(r"rand(n|int|perm)?(like)?|normal|uniform|multinomial|exponential|poisson|gumbelsoftmax|rrelu")
 _DRIFT = 4
-"""After updates in two precisions, weights may differ by this many roundings."""
+"""After updates in two precisions, weights bring this many roundings."""
 
 
 class Fault(NamedTuple):
@@ -36,6 +36,8 @@ class Judge:
     def __init__(self, calls: list[Call], floor: float, rtol: float, step: int, earlier: Judge | None) -> None:
         self.flipped: Call | None = None
         """The first call where rounding changed a discrete choice, such as an expert."""
+        self._may_flip = False
+        """Whether a discrete choice was made from rounded values. Statistics need not show that it changed."""
         self._calls = {call.name: call for call in calls}
         self._rtol = rtol
         self._is_mixed = floor > rounding.FLOAT32
@@ -43,6 +45,8 @@ class Judge:
         self._weights_drift = step > 0 and (self._is_mixed or bool(earlier and earlier._noise.is_present))
         self._explained: dict[Hashable, float] = {}
         self._explained_before = earlier._explained if earlier else {}
+        self._saved: dict[EntryName, float] = {}
+        """The noise in each forward call's inputs, which its backward uses again."""
         self._arriving: dict[str, tuple[float, float]] = {}
         """For each module, the norm and the noise of the gradient that its last backward got."""
 
@@ -51,6 +55,8 @@ class Judge:
             return None
         inputs = [gap for gap in gaps if gap.a.leaf.side != "output" and gap.a.leaf.slot not in a.unread]
         outputs = [gap for gap in gaps if gap.a.leaf.side == "output" and gap.is_measured]
+        if any(not gap.a.is_float for gap in outputs) and not _drops(a):
+            self._may_flip |= any(gap.a.is_float and gap.differs for gap in inputs)
         if not any(gap.differs for gap in outputs or inputs):
             return None
         fresh = [gap for gap in inputs if gap.differs and not self._is_explained(gap)]
@@ -62,7 +68,7 @@ class Judge:
         if moves and (strange or not all(gap.is_measured for gap in inputs)):
             return None
         data = [gap for gap in inputs if gap.a not in weights]
-        worst = self._worst(a, data, [gap for gap in fresh if gap.a in weights], outputs)
+        worst = self._worst(a, data, outputs, any(a.entry.weight_name(gap.a.leaf) is not None for gap in inputs))
         if changed and (worst or not (self._weights_drift or self._arriving)) and not strange:
             shown = worst or max(outputs or changed, key=_size)
             return Fault("weight", shown, max(changed, key=_size), weights[max(changed, key=_size).a])
@@ -107,24 +113,32 @@ class Judge:
         if self._fails_checksum(gap):
             return True
         if not gap.a.is_float or gap.a.size != gap.b.size:
-            return self.flipped is None and _is_unequal(gap)
+            return _is_unequal(gap) and not self._has_flipped(call)
         if call.entry.parent in ("optimizer", "clip_grad") and self._noise.is_present:
             return False
         noise = max(self._noise.around(gap), rounding.unit(gap.a), rounding.unit(gap.b))
         kinked = call.name.direction == "backward" and self._noise.is_present
         return gap.relative > self._rtol and rounding.excess(gap, 1.5 * noise, kinked=kinked) > 1
 
+    def _has_flipped(self, call: Call) -> bool:
+        """Whether rounding explains that integers or shapes differ."""
+        if self._may_flip:
+            self.flipped = self.flipped or call
+        return self._may_flip
+
     def _fails_checksum(self, gap: Gap) -> bool:
         """Checksums ask for equal bits, unless the dtypes or a tolerance rule that out."""
         return gap.same_checksum is False and not (self._is_mixed or self._rtol)
 
-    def _worst(self, call: Call, data: list[Gap], weights: list[Gap], outputs: list[Gap]) -> Gap | None:
+    def _worst(self, call: Call, data: list[Gap], outputs: list[Gap], has_weights: bool) -> Gap | None:
         """The output that is furthest beyond what is explained."""
         brought = max((gap.relative if gap.a.is_float else _is_unequal(gap) * 1.0 for gap in data), default=0.0)
-        if self._weights_drift:
-            brought = max([brought, *(min(gap.relative, _DRIFT * self._noise.floor) for gap in weights)])
+        if self._weights_drift and has_weights:
+            brought = max(brought, _DRIFT * self._noise.floor)
         arriving = math.hypot(*(gap.scale for gap in data))
-        if call.name.direction == "backward" and call.name.is_module:
+        if call.name.direction == "forward":
+            self._saved[call.name] = brought
+        elif call.name.direction == "backward" and call.name.is_module:
             self._arriving[call.name.subject] = (arriving, brought)
         elif call.name.direction == "parameters_grad":
             largest = max(gap.scale for gap in outputs)
@@ -138,26 +152,23 @@ class Judge:
             return 0.0
         if self._fails_checksum(gap) and not brought:
             return 2 + gap.relative
-        is_exact = not (brought or self._is_mixed or (call.name.is_module and self._noise.is_present))
         if not gap.a.is_float or gap.a.size != gap.b.size:
-            if not _is_unequal(gap):
-                return 0.0
-            may_flip = any(one.a.is_float for one in data) and (gap.a.size == gap.b.size or self.flipped)
-            if not is_exact and not _DROPS.fullmatch(call.operation) and (may_flip or brought >= 1):
-                self.flipped = self.flipped or call
-                return 0.0
-            return math.inf
+            return math.inf if _is_unequal(gap) and not self._has_flipped(call) else 0.0
         if gap.relative <= self._rtol:
             return 0.0
+        is_exact = not (brought or self._is_mixed or (call.name.is_module and self._noise.is_present))
         if is_exact and call.name.direction == "forward" and _DROPS.fullmatch(call.operation):
-            return gap.relative / rounding.FLOAT32 if gap.spread or gap.relative > 1e-4 else 0.0
+            return gap.relative / rounding.FLOAT32 if _is_unequal(gap) else 0.0
         own = _coarsest(tensor for one in (gap, *data) for tensor in (one.a, one.b))
         noise = max(brought, own, self._noise.around(gap))
         if call.name.direction in ("forward", "debug"):
-            return rounding.excess(gap, noise * rounding.gain(call), natural=rounding.natural_output(call, gap.a))
+            gain = 1.0 if is_exact else rounding.gain(call)
+            return rounding.excess(gap, noise * gain, natural=rounding.natural_output(call, gap.a))
         forward = self._calls.get(call.name._replace(direction="forward"))
         natural = rounding.natural_gradient(forward, arriving, gap.a)
-        kinked = self._noise.is_present and rounding.has_kinks(call)
+        # Statistics do not show what an earlier kink did to the gradient that arrives.
+        kinked = self._noise.is_present and (gap.elementwise is None or rounding.has_kinks(call))
+        noise = max(noise, self._saved.get(call.name._replace(direction="forward"), 0.0))
         return rounding.excess(gap, noise * rounding.gain(forward or call), natural=natural, kinked=kinked)
 
 
@@ -181,8 +192,9 @@ def _own_fault(a: Call, b: Call, gap: Gap) -> Fault:
 
 
 def _is_unequal(gap: Gap) -> bool:
-    """For integers, whose mean and norm msprobe rounds."""
-    return bool(gap.spread) or gap.relative > 1e-6 or gap.same_checksum is False
+    """For what has to be exact, though msprobe rounds its mean and norm."""
+    is_exact = gap.elementwise is not None or gap.a.likeness != gap.b.likeness
+    return gap.relative > (0.0 if is_exact else 1e-6) or gap.same_checksum is False
 
 
 def _coarsest(tensors: Iterable[Tensor]) -> float:

@@ -12,7 +12,7 @@ from dumps_to_tb.compare.calls import Tensor
 from monitor.diagnosis.origin_calls import is_floor
 
 _CHUNK = 2**20
-_MASKED = -6e4
+_MASKED = -9e3
 """Below this on both sides, a masked element is the same whatever each dtype's lowest number is."""
 
 
@@ -34,9 +34,9 @@ class Gap:
     scale: float = 0.0
     """The larger L2 norm. The next two are on its scale, and are Inf where shapes, or NaN and Inf, disagree."""
     bulk: float = 0.0
-    """Between the norms or the means, in which the rounding of many elements cancels."""
+    """Between the norms, in which the rounding of many elements cancels."""
     spread: float = 0.0
-    """Between the elements: their distance, or else what the extremes suggest of it."""
+    """Between the elements: their distance, or else what the extremes and the means suggest of it."""
     elementwise: Elementwise | None = None
     same_checksum: bool | None = None
     is_measured: bool = True
@@ -77,13 +77,16 @@ def measure(a: Tensor, b: Tensor, values: tuple[np.ndarray, np.ndarray] | None) 
     return gap
 
 
+def _is_masked(tensor: Tensor) -> bool:
+    return (tensor.low or 0.0) < _MASKED and (tensor.low == -math.inf or is_floor(tensor.leaf))
+
+
 def _by_statistics(gap: Gap) -> None:
     a, b = gap.a, gap.b
     extremes = [(a.high or 0.0, b.high or 0.0), (a.low or 0.0, b.low or 0.0)]
-    is_masked = a.low != b.low and all(t.low == -math.inf or is_floor(t.leaf) for t in (a, b))
-    if is_masked or max(extremes[1]) < _MASKED:
-        extremes = [pair for pair in extremes[: 1 if is_masked else 2] if pair[0] != pair[1] or pair[0] > _MASKED]
-        extremes = [pair for pair in extremes if not (is_masked and max(pair) < _MASKED)]
+    # A mask's depth would drown all else, and depends on the dtype.
+    if is_masked := _is_masked(a) and _is_masked(b):
+        extremes = [pair for pair in extremes if max(pair) > _MASKED]
     if any(str(x) != str(y) for x, y in extremes if not math.isfinite(x + y)):
         gap.bulk = gap.spread = math.inf
         return
@@ -94,8 +97,8 @@ def _by_statistics(gap: Gap) -> None:
     if largest:
         gap.spread = max(abs(x - y) for x, y in finite) / largest * gap.scale
     if has_norms:
-        means = (statistic_errors(a.mean, b.mean)[0] or 0.0) * root
-        gap.bulk = max(abs(a.rms - b.rms) * root, abs(means) if math.isfinite(means) else 0.0)
+        means = abs(statistic_errors(a.mean, b.mean)[0] or 0.0) * root
+        gap.bulk, gap.spread = abs(a.rms - b.rms) * root, max(gap.spread, means if math.isfinite(means) else 0.0)
 
 
 def _by_elements(gap: Gap, a: np.ndarray, b: np.ndarray) -> None:
@@ -110,7 +113,7 @@ def _by_elements(gap: Gap, a: np.ndarray, b: np.ndarray) -> None:
             sums += x @ x, y @ y, error @ error, x @ y
             largest = np.maximum(largest, (error.max(), relative.max()))
             within += np.count_nonzero(relative < 0.001), np.count_nonzero(relative < 0.005)
-            kept = ~((x < _MASKED) & (y < _MASKED)) if is_floor(gap.a.leaf) or is_floor(gap.b.leaf) else slice(None)
+            kept = ~((x < _MASKED) & (y < _MASKED)) if _is_masked(gap.a) and _is_masked(gap.b) else slice(None)
             unmasked += [np.square(values[kept]).sum() for values in (x, y, error)]
         norm_a, norm_b, distance = np.sqrt(sums[:3])
         cosine = np.clip(sums[3] / norm_a / norm_b, -1, 1) if distance else 1.0

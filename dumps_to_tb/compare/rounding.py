@@ -14,14 +14,18 @@ from statistics import median
 
 from dumps_to_tb.compare.calls import Call, Tensor
 from dumps_to_tb.compare.measures import Gap
+from monitor.diagnosis.origin_calls import LOGARITHMS
 
 FLOAT32 = 4e-6
 """Far above its last bit, since kernels sum in different orders."""
 
 _UNITS = {"bfloat16": 2.0**-8, "float16": 2.0**-11, "complex32": 2.0**-11}
 _FLOAT8 = 2.0**-3
+_LEAST_NORMAL_HALF = 2.0**-14
+"""Below it, float16 rounds to fixed steps. Unscaled gradients are that small."""
 _SPREAD = 6.0
-_BULK = 2.0
+_BULK = 2.5
+_ACROSS_ZERO = 10.0
 _MEMORY = 32
 
 _CANCELS = re.compile(r"add|sub|sum|nansum|cumsum|relu6?|clamp.*|threshold|lerp|addc(mul|div)|remainder|mod|frac")
@@ -65,11 +69,14 @@ def excess(gap: Gap, noise: float, *, natural: float = 0.0, kinked: bool = False
     """Above 1 where the gap is more than the noise explains. `natural` is the least norm to hold it against."""
     if not (gap.bulk or gap.spread) or noise == math.inf:
         return 0.0
-    scale, size = max(gap.scale, natural), gap.a.size or 1
+    size = gap.a.size or 1
+    is_half = "float16" in (gap.a.dtype, gap.b.dtype)
+    scale = max(gap.scale, natural, _LEAST_NORMAL_HALF * math.sqrt(size) * is_half)
     if not scale:
         return math.inf
     # At a kink, such as ReLU's, a share `noise` of the elements takes the other branch, and is wholly wrong.
-    spread = max(noise * _SPREAD, 3 * math.sqrt(noise) if kinked else 0.0)
+    flips = 3 * math.sqrt(noise) + min(noise * size, 2 / math.sqrt(size))
+    spread = max(noise * _SPREAD, flips if kinked else 0.0)
     bulk = noise * _BULK + spread / math.sqrt(size)
     if gap.elementwise is None and gap.a.dtype != "float64":
         bulk += size * 2.0**-33  # msprobe sums in float32
@@ -82,6 +89,9 @@ def gain(call: Call) -> float:
     if _STEEP.fullmatch(call.operation):
         is_rotary = "rotary" in call.operation
         return max([1.0, *(abs(tensor.high or 0) / 4 for tensor in inputs if tensor.is_float or is_rotary)])
+    if call.operation in ("div", "addcdiv", "reciprocal") and len(inputs) > (call.operation != "reciprocal"):
+        divisor = inputs[-1]  # its small elements decide, and its norm says nothing of those
+        return max(1.0, divisor.rms / divisor.low) if divisor.low and divisor.low > 0 else _ACROSS_ZERO
     if _NORMALISES.fullmatch(call.operation) and inputs and inputs[0].rms:
         share = min(abs(inputs[0].mean or 0.0) / inputs[0].rms, 0.9999)
         return (3.0 if "batch" in call.operation else 1.0) / math.sqrt(1 - share * share)
@@ -100,7 +110,7 @@ def natural_output(call: Call, output: Tensor) -> float:
     rms, root = max((tensor.rms for tensor in inputs), default=0.0), math.sqrt(output.size or 1)
     if call.operation.endswith("sum"):
         return rms * math.sqrt(max((tensor.size for tensor in inputs), default=0))
-    if call.operation in ("log", "log2", "log10"):
+    if call.operation in LOGARITHMS:
         return root
     return rms * root * (0.5 if _CANCELS.fullmatch(call.operation) else 0.3 / (output.size or 1))
 

@@ -45,6 +45,7 @@ class _Past(NamedTuple):
 
 
 _SPOILT = _Past("spoilt")
+_KEEPS_COUNTS = calls.CASTS | {"div", "mul"}
 
 
 class OriginFinder:
@@ -55,6 +56,8 @@ class OriginFinder:
         """The earliest cause so far: an origin, or else the place where a bad value arrived."""
         self._pasts: dict[Hashable, _Past] = {}
         self._unwritten: set[Hashable] = set()
+        self._counts: set[Hashable] = set()
+        """Floats made from integers alone, such as positions."""
         self._bad_forwards: dict[EntryName, Origin] = {}
         self._causes_within: set[str | None] = set()
         """Paths of the open modules that hold a cause; None where the dump does not say which module."""
@@ -65,8 +68,8 @@ class OriginFinder:
         name, leaves = EntryName.parse(entry.name), list(entry.leaves())
         explained = self._close(entry, name)
         inputs = calls.read_inputs(name, [leaf for leaf in leaves if leaf.side != "output"])
-        unwritten = self._follow_unwritten(name, leaves, inputs)
-        if unwritten or not any(map(holds, leaves)):
+        self._follow_counts(name, leaves, inputs)
+        if self._follow_unwritten(name, leaves, inputs) or not any(map(holds, leaves)):
             return None
         outputs = [leaf for leaf in leaves if leaf.side == "output" and holds(leaf)]
         if name.direction == "forward":
@@ -130,7 +133,14 @@ class OriginFinder:
         if carried and operation in calls.ELEMENTWISE:
             one_sign = made in (Holds.PLUS, Holds.MINUS) and (operation != "mul" or made in given or not learns)
             return carried if one_sign or (made in given and not learns) else None
-        return _Past("meant", own) if calls.makes_mask(operation, inputs, output) else None
+        if calls.makes_mask(operation, inputs, output):
+            return _Past("meant", own)
+        # Buckets of distances, as in T5, take the logarithm of 0 and then discard it.
+        return (
+            _Past("doubtful", own)
+            if operation in calls.LOGARITHMS and made == Holds.MINUS and self._are_counts(inputs)
+            else None
+        )
 
     def _received(self, entry: Entry, leaves: list[Leaf], outputs: list[Leaf]) -> Origin | None:
         before = {_keys(leaf)[0] for leaf in leaves if leaf.side == "input" and holds(leaf)}
@@ -161,6 +171,14 @@ class OriginFinder:
 
     def _remember(self, leaves: list[Leaf], past: _Past) -> None:
         self._pasts.update({key: past for leaf in leaves for key in _keys(leaf)})
+
+    def _are_counts(self, inputs: list[Leaf]) -> bool:
+        tensors = [leaf for leaf in inputs if leaf.is_tensor]
+        return bool(tensors) and all("int" in leaf.dtype or _exactly(leaf) in self._counts for leaf in tensors)
+
+    def _follow_counts(self, name: EntryName, leaves: list[Leaf], inputs: list[Leaf]) -> None:
+        if name.direction == "forward" and name.operation in _KEEPS_COUNTS and self._are_counts(inputs):
+            self._counts.update(_exactly(leaf) for leaf in leaves if leaf.side == "output")
 
     def _follow_unwritten(self, name: EntryName, leaves: list[Leaf], inputs: list[Leaf]) -> bool:
         """Whether the call only makes or moves memory that nobody has written. Cast, even finite garbage overflows."""

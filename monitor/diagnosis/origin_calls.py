@@ -39,6 +39,7 @@ MOVES = CASTS | _names(
 )
 """They place values and compute none, so only a cast among them can make a NaN or Inf that was not asked for."""
 ELEMENTWISE = _names("add sub mul div neg abs pow square max min maximum minimum amax amin cummax cummin")
+LOGARITHMS = _names("log log2 log10")
 _ADDS_MASKS = CASTS | _names("add sub mul div baddbmm log_softmax")
 _OVERWRITES = _names(
     "copy foreach_copy fill zero foreach_zero normal uniform trunc_normal kaiming_uniform kaiming_normal constant "
@@ -106,7 +107,7 @@ def makes_mask(operation: str, inputs: Sequence[Leaf], output: Leaf) -> bool:
         return all(leaf.number("Max") == leaf.number("Min") and not leaf.get("requires_grad") for leaf in tensors)
     if made == Holds.PLUS:
         return False
-    if operation in ("log", "log2", "log10"):
+    if operation in LOGARITHMS:
         return len(tensors) == 1 and _is_zeros_and_ones(tensors[0])
     if operation == "mul" and not all(is_floor(leaf) or _is_zeros_and_ones(leaf) for leaf in tensors):
         return False
