@@ -92,9 +92,8 @@ def main():
     for name, own in seconds.items():
         median = statistics.median(taken / base for taken, base in zip(own, plain, strict=True))
         same = [loss for _, loss in results[name]] == [loss for _, loss in results["plain"]]
-        print(
-            f"{name:24}{sum(own) / sum(plain):7.3f}x{median:7.3f}x{entries[name]:9}  {'identical' if same else 'differ'}"
-        )
+        ratios = f"{sum(own) / sum(plain):7.3f}x{median:7.3f}x"
+        print(f"{name:24}{ratios}{entries[name]:9}  {'identical' if same else 'differ'}")
 
 
 if __name__ == "__main__":

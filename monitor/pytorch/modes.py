@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._device import DeviceContext
 
 
 class Mode(TorchFunctionMode):
@@ -30,9 +29,9 @@ class Mode(TorchFunctionMode):
         return any(torch._C._get_function_stack_at(at) is self for at in range(torch._C._len_torch_function_stack()))
 
     def join_stack(self) -> None:
-        """Below the user's modes, whose `with` blocks may end first. torch keeps a default device lowest."""
-        modes = take_modes()
-        modes.insert(bool(modes) and isinstance(modes[0], DeviceContext), self)
+        """Below the user's modes, whose `with` blocks may end first; but `set_default_device` insists on the bottom."""
+        modes, default_device = take_modes(), getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+        modes.insert(bool(modes) and modes[0] is default_device, self)
         put_modes(modes)
 
     def leave_stack(self) -> None:

@@ -65,12 +65,14 @@ class ApiCalls:
 
     def begin(self, running: Running, frame: FrameType) -> None:
         api, context = running.api, self._context
-        if api.risk < self._least_risk and not _narrows(running):
-            return
         caller = caller_of(frame)
         if caller.f_code.co_filename == torch.autograd.__file__:  # the gradient that a backward starts from
             return
-        call = running.call = context.begin(label_at(api, caller), caller)
+        label = label_at(api, caller)
+        if api.risk < self._least_risk and not _narrows(running):
+            self._collector.next_number(label)
+            return
+        call = running.call = context.begin(label, caller)
         if call.content is not None and self._collector.filter.input:
             args, kwargs = arguments_at(api, caller, running.args, running.kwargs)
             may_change = api.writes is not Writes.NOTHING or bool(kwargs)
