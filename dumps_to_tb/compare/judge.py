@@ -67,12 +67,13 @@ class Judge:
         moves = a.operation in MOVES and not a.name.is_module
         if moves and (strange or not all(gap.is_measured for gap in inputs)):
             return None
-        data = [gap for gap in inputs if gap.a not in weights]
+        data = [gap for gap in inputs if gap.a not in weights and gap not in strange]
         worst = self._worst(a, data, outputs, any(a.entry.weight_name(gap.a.leaf) is not None for gap in inputs))
         if changed and (worst or not (self._weights_drift or self._arriving)) and not strange:
             shown = worst or max(outputs or changed, key=_size)
             return Fault("weight", shown, max(changed, key=_size), weights[max(changed, key=_size).a])
-        if strange:
+        # The tools mean different things by the gradient of a tensor that a module both uses and returns.
+        if strange and (worst or not outputs or a.name.direction != "backward"):
             return Fault("input", max(outputs or strange, key=_size), max(strange, key=_size))
         if worst:
             return _own_fault(a, b, worst)

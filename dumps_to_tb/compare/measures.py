@@ -27,7 +27,7 @@ class Elementwise(NamedTuple):
     within_five_thousandths: float
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Gap:
     a: Tensor
     b: Tensor

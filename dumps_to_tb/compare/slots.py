@@ -15,15 +15,16 @@ _MAX_SEARCHED = 32
 def pair_tensors(a: Call, b: Call) -> list[tuple[Tensor, Tensor]]:
     """By slot where the calls are written alike; else by size, and among equal sizes by likeness."""
     slots = [{tensor.leaf[:2]: tensor for tensor in call.tensors} for call in (a, b)]
-    is_api_backward = a.name.direction == "backward" and not a.name.is_module
-    reordered = is_api_backward and a.entry.content.get("composite") != b.entry.content.get("composite")
+    is_backward = a.name.direction == "backward"
     same_slots = slots[0].keys() == slots[1].keys()
+    # Gradients have no names, and the tools differ in which of those that are None they list.
+    shifted = is_backward and not (same_slots and a.entry.content.get("composite") == b.entry.content.get("composite"))
     swaps = a.operation in _COMMUTES and not a.name.is_module
     pairs = {}
     for slot, one in slots[0].items():
         other = slots[1].get(slot)
-        is_operand = one.leaf.side == ("output" if is_api_backward else "input")
-        if other and not (is_operand and (reordered or swaps or (one.size != other.size and not same_slots))):
+        is_operand = one.leaf.side == ("output" if is_backward else "input")
+        if other and not shifted and not (is_operand and (swaps or (one.size != other.size and not same_slots))):
             pairs[one] = other
     taken = set(pairs.values())
     left = [

@@ -111,9 +111,12 @@ class _Walk:
         if a.name.direction != "backward" or a.name.is_module:
             return pairs
         # msprobe records only the last of several autograd nodes, and which that is depends on the dtype too.
-        is_composite = any(call.entry.content.get("composite") for call in (a, b))
-        if is_composite and self._parts[0].is_ours != self._parts[1].is_ours:
-            return [pair for pair in pairs if pair[0].leaf.side != "output"]
+        if self._parts[0].is_ours != self._parts[1].is_ours:
+            ours, theirs = (a, b) if self._parts[0].is_ours else (b, a)
+            # After an in-place call, that node is its own module hook, which passes the gradient on as it is.
+            is_passed_on = len({(tensor.likeness, tensor.norm) for tensor in theirs.tensors}) == 1
+            if ours.entry.content.get("composite") or is_passed_on:
+                return [pair for pair in pairs if pair[0].leaf.side != "output"]
         return [(x, y) for x, y in pairs if x.size == y.size or x.leaf.side != "output"]
 
     def _values(self, a: Tensor, b: Tensor) -> tuple[np.ndarray, np.ndarray] | None:

@@ -16,7 +16,7 @@ from dumps_to_tb.diff.tolerance import Precision, Tolerance, measure
 from dumps_to_tb.dump_files import DumpFiles, Place, pair_places
 from dumps_to_tb.text import printable
 from monitor.messages import InputError
-from monitor.records.grad_probe_reader import KIND, direction_files, read_summary
+from monitor.records.grad_probe_reader import KIND, direction_file, read_summary
 from monitor.records.table import Table
 from monitor.records.tensor_file import read_tensor
 
@@ -113,13 +113,13 @@ class _Walk:
         return any(fnmatchcase(name, pattern) for pattern in self._ignored)
 
     def _signs(self, places: tuple[Place, Place], a: Table, b: Table) -> dict[str, _Signs]:
-        files = [direction_files(place.path.parent, place.step) for place in places]
         signs = {}
         for name, other in zip(a.name, b.name, strict=True):
-            if name not in files[0] or other not in files[1]:
+            files = [direction_file(p.path, p.step, own) for p, own in zip(places, (name, other), strict=True)]
+            if files[0] is None or files[1] is None:
                 continue
             try:
-                x, y = read_tensor(files[0][name]), read_tensor(files[1][other])
+                x, y = read_tensor(files[0]), read_tensor(files[1])
             except InputError as error:
                 self.not_compared[f"the direction of {name} in step {places[0].step}"] = str(error)
                 continue

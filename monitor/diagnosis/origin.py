@@ -57,8 +57,8 @@ class OriginFinder:
         self._pasts: dict[Hashable, _Past] = {}
         self._unwritten: set[Hashable] = set()
         self._counts: set[Hashable] = set()
-        """Floats made from integers alone, such as positions."""
-        self._bad_forwards: dict[EntryName, Origin] = {}
+        """Integers, and the floats that are made from them alone, such as positions."""
+        self._bad_forwards: dict[EntryName, Origin | None] = {}
         self._causes_within: set[str | None] = set()
         """Paths of the open modules that hold a cause; None where the dump does not say which module."""
         self._cause_in_script = False
@@ -72,13 +72,16 @@ class OriginFinder:
         if self._follow_unwritten(name, leaves, inputs) or not any(map(holds, leaves)):
             return None
         outputs = [leaf for leaf in leaves if leaf.side == "output" and holds(leaf)]
+        if explained:
+            self._bad_forwards[name] = self.first
+            return None
         if name.direction == "forward":
             found = self._forward(entry, name, leaves, inputs, outputs)
         elif name.direction == "backward":
             found = self._backward(entry, name, inputs, outputs)
         else:
             found = _stored(entry, name, outputs)
-        if found is None or (explained and found.entry is entry):
+        if found is None:
             return None
         self._note(found)
         return found if found.cause == "call" else None
@@ -104,6 +107,7 @@ class OriginFinder:
             self._remember([output], past or _SPOILT)
         if found:
             self._bad_forwards[name] = found
+            self._remember([found.leaf], _SPOILT)
         return found
 
     def _harmless(
@@ -154,8 +158,8 @@ class OriginFinder:
     def _backward(self, entry: Entry, name: EntryName, inputs: list[Leaf], outputs: list[Leaf]) -> Origin | None:
         if spoilt := [leaf for leaf in inputs if holds(leaf)]:
             return _arrival(entry, spoilt[0])
-        if earlier := self._bad_forwards.get(name._replace(direction="forward")):
-            self.first = self.first or earlier
+        if (forward := name._replace(direction="forward")) in self._bad_forwards:
+            self.first = self.first or self._bad_forwards[forward]
             self._causes_within.add(_around(entry, name))
             return None
         return Origin(entry, outputs[0], _made(name, outputs[0])) if outputs else None
@@ -174,11 +178,13 @@ class OriginFinder:
 
     def _are_counts(self, inputs: list[Leaf]) -> bool:
         tensors = [leaf for leaf in inputs if leaf.is_tensor]
-        return bool(tensors) and all("int" in leaf.dtype or _exactly(leaf) in self._counts for leaf in tensors)
+        known = ("int" in leaf.dtype or _extent(leaf) in self._counts for leaf in tensors)
+        return bool(tensors) and all(known) and not any(leaf.get("requires_grad") for leaf in tensors)
 
     def _follow_counts(self, name: EntryName, leaves: list[Leaf], inputs: list[Leaf]) -> None:
-        if name.direction == "forward" and name.operation in _KEEPS_COUNTS and self._are_counts(inputs):
-            self._counts.update(_exactly(leaf) for leaf in leaves if leaf.side == "output")
+        scales_counts = name.operation in _KEEPS_COUNTS and self._are_counts(inputs)
+        outputs = (leaf for leaf in leaves if leaf.side == "output" and leaf.is_tensor)
+        self._counts.update(_extent(leaf) for leaf in outputs if scales_counts or "int" in leaf.dtype)
 
     def _follow_unwritten(self, name: EntryName, leaves: list[Leaf], inputs: list[Leaf]) -> bool:
         """Whether the call only makes or moves memory that nobody has written. Cast, even finite garbage overflows."""
@@ -239,6 +245,10 @@ def _keys(leaf: Leaf) -> tuple[Hashable, Hashable]:
     """A close likeness, then one that outlasts the slices and casts that a dump may leave out."""
     high, low = leaf.number("Max") or 0.0, leaf.number("Min") or 0.0
     return (leaf.size, str(high), str(low), leaf.number("nans"), leaf.number("infs")), f"{high:.2g} {low:.2g}"
+
+
+def _extent(leaf: Leaf) -> Hashable:
+    return leaf.size, leaf.number("Max"), leaf.number("Min")
 
 
 def _exactly(leaf: Leaf) -> Hashable:

@@ -8,7 +8,6 @@ import os
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
-from urllib.parse import unquote
 
 import numpy as np
 
@@ -16,10 +15,11 @@ from monitor.messages import InputError, warn
 from monitor.records.csv_cells import Rows, any_columns
 from monitor.records.csv_text import Header, line_error, open_utf8
 from monitor.records.csv_writer import TEXT_GUARD
+from monitor.records.grad_probe_writer import FORMAT_VERSION
 from monitor.records.json_file import read_versioned
+from monitor.records.layout import file_name
 from monitor.records.table import Table, object_column
 
-FORMAT_VERSION = 1
 KIND = "grad_probe"
 SUMMARY_FILE = re.compile(r"grad_summary_(\d{1,18})\.csv")
 MAX_SUMMARY_BYTES = 256 * 2**20
@@ -73,12 +73,11 @@ def element_count(shape: str) -> float:
     return math.prod(map(float, re.findall(r"\d+", shape)))
 
 
-def direction_files(directory: Path, step: int) -> dict[str, Path]:
-    """By parameter; empty at level L0."""
-    root = os.path.realpath(directory)
-    paths = [path for path in (directory / f"step{step}").glob("*.npy") if path.resolve().is_relative_to(root)]
-    # We percent-encode what is unsafe in a file name, and msprobe does not.
-    return {path.stem: path for path in paths} | {unquote(path.stem): path for path in paths}
+def direction_file(summary: Path, step: int, name: str) -> Path | None:
+    """None at level L0. We encode what is unsafe in a file name, and msprobe does not."""
+    paths = (summary.parent / f"step{step}" / file for file in (file_name(name, ".npy"), f"{name}.npy"))
+    root = os.path.realpath(summary.parent)
+    return next((path for path in paths if os.path.exists(path) and path.resolve().is_relative_to(root)), None)
 
 
 def _rows(path: Path) -> Rows:
