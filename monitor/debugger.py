@@ -43,9 +43,8 @@ class _AlsoOnClass(Generic[Arguments]):
 
         @functools.wraps(self._method)
         def on_newest(*args: Any, **kwargs: Any) -> None:
-            explicit = args and isinstance(args[0], PrecisionDebugger)
-            debugger, *rest = args if explicit else (_newest(), *args)
-            return self.__get__(debugger, owner)(*rest, **kwargs)
+            is_given = args and isinstance(args[0], PrecisionDebugger)
+            return self._method(*args, **kwargs) if is_given else self._method(_newest(), *args, **kwargs)
 
         return on_newest
 

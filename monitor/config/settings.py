@@ -147,6 +147,9 @@ class Settings(Section):
     """Rules, `error` or `any`: their findings raise `TrainingStopped` instead of updating the weights."""
     skip_on: Annotated[list[str], BeforeValidator(_chosen)] = []
     """Rules, `error` or `any`: their findings skip the step's update."""
+    replay: bool | None = None
+    """[Finds the call](replay.md) that made a NaN or Inf. Default: on for a model on the CPU. On a device it costs
+    two synchronisations a micro-step."""
     alert: Alert = Alert()
     """msprobe's [alert rules](alerts.md)."""
     cc_distribution: Communication = Communication()

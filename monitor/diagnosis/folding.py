@@ -193,5 +193,6 @@ def _account(thread: _Thread, anomaly: Anomaly) -> dict[str, Any]:
         "advice": str(anomaly.advice),
         "micro_step": None if anomaly.micro_step is None else int(anomaly.micro_step),
         "op": None if anomaly.op is None else str(anomaly.op),
+        "source": None,
         "vpp_stage": int(anomaly.vpp_stage),
     }

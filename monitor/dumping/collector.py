@@ -66,7 +66,7 @@ class Collector:
         tensors: Tensors,
         output: Output,
         overflow: OverflowChoice | None = None,
-        listener: Callable[[Entry], None] | None = None,
+        listener: Callable[[Entry], object] | None = None,
     ) -> None:
         self.settings = settings
         self.output = output

@@ -22,7 +22,9 @@ class Stack:
 
 
 class Stacks:
-    def __init__(self) -> None:
+    def __init__(self, outermost: CodeType | None = None) -> None:
+        """Stacks end at `outermost`."""
+        self._outermost = outermost
         self._known: dict[tuple[int, ...], Stack] = {}
         self._codes: dict[int, CodeType] = {}
         """Keeps the ids in the keys in use. Hashing the code itself would cost more than all the rest."""
@@ -38,12 +40,13 @@ class Stacks:
         return stack
 
     def _format(self, frame: FrameType | None) -> Stack:
-        frames, pseudo_parent = [], None
+        frames, pseudo_parent, is_inside = [], None, True
         while frame is not None:
             code, line = frame.f_code, frame.f_lineno
             self._codes[id(code)] = code
             path = code.co_filename
-            if not path.startswith(OWN_DIRECTORY):
+            is_inside = is_inside and code is not self._outermost
+            if is_inside and not path.startswith(OWN_DIRECTORY):
                 text = linecache.getline(path, line or 0, frame.f_globals).strip()
                 frames.append(f"File {path}, line {line or 0}, in {code.co_name}, \n {text}")
                 pseudo_parent = pseudo_parent or next((p for e, p in _PSEUDO_PARENTS.items() if path.endswith(e)), None)

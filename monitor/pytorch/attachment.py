@@ -84,6 +84,8 @@ class Attachment:
     def _between_steps(self) -> None:
         recorder = self.recorder
         self._steps_seen += 1
+        if self._context:
+            self._context.emit("between_steps")
         if self._forward:
             self._forward.unwind()
             self._explain_missing_forward(self._forward)

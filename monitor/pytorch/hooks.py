@@ -70,6 +70,14 @@ def _without_our_hooks(table: OrderedDict[int, Any], _protocol: int) -> tuple[An
     return OrderedDict, (), None, None, iter([item for item in table.items() if item[0] not in _our_ids])
 
 
+def drop_our_hooks(module: nn.Module) -> None:
+    """For a module whose tables are copies."""
+    for name in _MODULE_TABLES:
+        table = getattr(module, name)
+        for key in _our_ids.intersection(table):
+            del table[key]
+
+
 class ModuleHooks:
     """A pair of forward hooks. A pickle or deep copy of the module holds no trace of them."""
 

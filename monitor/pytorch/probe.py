@@ -79,6 +79,9 @@ class Probe:
     def end_step(self) -> None:
         """Not sent for a step that is found to have ended only once the next is under way."""
 
+    def between_steps(self) -> None:
+        """After every step, recorded or not."""
+
 
 class Context:
     """What the trackers and probes share, until the config or the model changes."""

@@ -10,6 +10,7 @@ from monitor.config import Settings
 from monitor.diagnosis import Diagnosis, RuleFunction
 from monitor.diagnosis.engine import Finding
 from monitor.messages import logger
+from monitor.recording.culprits import Culprits
 from monitor.recording.journal import Journal, Notes
 from monitor.records.description import Process
 from monitor.records.incidents import Incident
@@ -54,6 +55,7 @@ class Responder:
             lambda rule, error, step: fail(f"the rule {rule}", error, step),
         )
         self.step_of_last_incident: int | None = None
+        self.culprits = Culprits()
         self._settings = settings
         self._extensions = extensions
         self._acted: dict[int, tuple[Action, Finding]] = {}
@@ -92,10 +94,12 @@ class Responder:
             action, finding = self._acted.pop(record.step)
             self._note_action(diagnosis.confirm(finding), action)
         opened = []
+        self.culprits.start_step(record.step)
         for number, findings in diagnosis.touched.items():
             asks_to_stop = any(_chooses(self._settings.stop_on, finding) for finding in findings)
             if asks_to_stop and diagnosis.cases.incidents[number].action != "stop":
                 self._note_action(number, "stop")
+            self._name_the_call(number, findings)
             incident = diagnosis.cases.incidents[number]
             told, self._told[number] = self._told.get(number), (incident.rule, incident.severity)
             if told is None or told[0] != incident.rule:
@@ -118,6 +122,14 @@ class Responder:
                     callback(incident)
                 except Exception as error:
                     logger.warning("An on_incident callback raised %r; training goes on.", error)
+
+    def _name_the_call(self, number: int, findings: Sequence[Finding]) -> None:
+        cases = self.diagnosis.cases
+        before = cases.incidents[number]
+        cases.amend(number, **self.culprits.changes_to(before, findings))
+        after = cases.incidents[number]
+        if number in self._told and after.source and not before.source:
+            logger.error("The incident of step %d comes from %s at %s.", after.step, after.op, after.source)
 
     def _note_action(self, number: int, action: Action) -> None:
         self.diagnosis.cases.amend(number, action=action)

@@ -75,7 +75,8 @@ class Incident:
 
     def __str__(self) -> str:
         where = f"Step {self.step}, rank {self.rank}, phase {self.phase}, {self.place}"
-        return f"{where}: {self.message} {self.advice}".rstrip()
+        call = f" The call is {self.op} at {self.source}." if self.source else ""
+        return f"{where}: {self.message}{call} {self.advice}".rstrip()
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from support.dumps import assert_value
 from support.models import Lambda, mlp
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 
 @pytest.mark.parametrize(
@@ -103,6 +104,12 @@ def test_the_python_code_of_a_custom_backward_is_seen(dumping):
         Clip.apply(torch.ones(3, requires_grad=True)).sum().backward()
     entry = dumping.files()["Tensor.clamp.0.forward"]
     assert (entry["output"][0]["Max"], entry["is_recompute"]) == (0.25, False)
+
+
+def test_a_users_dispatch_mode_adds_no_calls(dumping):
+    with dumping.step(), FlopCounterMode(display=False):
+        torch.ones(2, 2, requires_grad=True).mm(torch.ones(2, 2)).sum().backward()
+    assert dumping.files().names("Aten") == []
 
 
 def test_a_backward_after_stop_is_not_recorded_until_the_next_start(dumping):

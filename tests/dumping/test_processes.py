@@ -8,6 +8,8 @@ import textwrap
 import pytest
 from support.dumps import Files
 
+from dumps_to_tb import load_run
+
 pytestmark = pytest.mark.slow
 
 HEAD = """
@@ -145,3 +147,45 @@ def test_parallel_models_are_dumped_on_the_chosen_rank(two_ranks, name):
     assert files[forward]["parameters"]["weight"]["shape"] == [8, 8]
     assert files[forward]["parameters"]["weight"]["Norm"] > 0
     assert files.names("Module.2.Linear.backward.1")
+
+
+def test_a_replay_on_one_rank_enters_no_collective(tmp_path):
+    body = """
+    from torch.distributed.fsdp import fully_shard
+    from monitor import TrainerMon
+
+    rank = int(sys.argv[1])
+    dist.init_process_group("gloo", init_method=f"file://{os.getcwd()}/store", rank=rank, world_size=2)
+
+    class Layer(torch.nn.Linear):
+        def forward(self, x):
+            if talks == "barrier":
+                dist.barrier()
+            if talks == "all_reduce":
+                all_reduce(total := torch.ones(1))
+                assert total == 2
+            y = super().forward(x)
+            return y + torch.sqrt(y - y.detach()) if rank == 1 and step == 1 else y
+
+    def shard(model):
+        fully_shard(model[0])
+        return fully_shard(model)
+
+    ddp = torch.nn.parallel.DistributedDataParallel
+    for talks, wrap in [("barrier", ddp), ("all_reduce", ddp), ("ddp", ddp), ("fsdp", shard)]:
+        model = wrap(torch.nn.Sequential(Layer(8, 8), torch.nn.Linear(8, 2)))
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        with TrainerMon({"output_dir": talks}).monitor(model, optimizer):
+            for step in range(4):
+                optimizer.zero_grad()
+                model(torch.randn(5, 8, requires_grad=True)).sum().backward()
+                optimizer.step()
+    dist.destroy_process_group()
+    """
+    assert run(tmp_path, body, ranks=2) == [0, 0]
+    for name, reason in [("barrier", "collective"), ("all_reduce", "collective"), ("fsdp", "sharded")]:
+        assert reason in load_run(tmp_path / name).incidents[0].evidence["replay"]["failed"]
+        assert list(tmp_path.glob(f"{name}/*rank1*/dumps/following/step2/rank1/dump.json"))
+    first, *others = load_run(tmp_path / "ddp").incidents
+    assert (first.rank, first.op) == (1, "Torch.sqrt")
+    assert not any(other.source for other in others)

@@ -66,7 +66,8 @@ class ApiCalls:
     def begin(self, running: Running, frame: FrameType) -> None:
         api, context = running.api, self._context
         caller = caller_of(frame)
-        if caller.f_code.co_filename == torch.autograd.__file__:  # the gradient that a backward starts from
+        # Neither the gradient that a backward starts from, nor its operators as they pass a user's dispatch mode.
+        if caller.f_code.co_filename == torch.autograd.__file__ or caller.f_code.co_name == "__torch_dispatch__":
             return
         label = label_at(api, caller)
         if api.risk < self._least_risk and not _narrows(running):

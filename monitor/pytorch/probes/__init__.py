@@ -9,6 +9,7 @@ from monitor.pytorch.probes.gradients import Gradients
 from monitor.pytorch.probes.loss import ModelLoss
 from monitor.pytorch.probes.optimizer_state import AdamRatio, MomentumAgreement, OptimizerState
 from monitor.pytorch.probes.parameters import Buffers, Parameters
+from monitor.pytorch.probes.replay import Replay
 from monitor.pytorch.probes.routers import Routers
 from monitor.pytorch.probes.spectrum import Spectrum
 from monitor.pytorch.probes.structure import CallStacks, ExecutionOrder, ModuleStructure
@@ -30,4 +31,5 @@ PROBES: tuple[type[Probe], ...] = (
     Buffers,
     OptimizerState,
     AdamRatio,
+    Replay,
 )
