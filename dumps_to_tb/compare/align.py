@@ -68,16 +68,22 @@ def align(a: list[Call], b: list[Call]) -> dict[Call, Call]:
         if partner:
             pairs[call] = partner
     paired = {*pairs, *pairs.values()}
-    return pairs | _aligned(*([call for call in _orphans(calls) if call not in paired] for calls in (a, b)))
+    recomputes = any(map(_is_recomputed, (*a, *b)))
+    return pairs | _aligned(*(list(_orphans(calls, paired, recomputes)) for calls in (a, b)))
 
 
-def _orphans(calls: list[Call]) -> Iterator[Call]:
-    """Gradients whose forward call was not recorded."""
-    known = {call.name for call in calls}
+def _orphans(calls: list[Call], paired: set[Call], recomputes: bool) -> Iterator[Call]:
+    """Gradients whose forward call was not recorded, or that one dump may have under a recomputed call's number."""
+    by_name = {call.name: call for call in calls}
     for call in calls:
-        forward = call.name._replace(direction="forward")
-        if call.name.direction in ("backward", "parameters_grad") and forward not in known:
-            yield call
+        if call.name.direction in ("backward", "parameters_grad") and call not in paired:
+            forward = by_name.get(call.name._replace(direction="forward"))
+            if forward is None or _is_recomputed(forward) or (recomputes and forward in paired):
+                yield call
+
+
+def _is_recomputed(call: Call) -> bool:
+    return call.name.direction == "forward" and bool(call.entry.content.get("is_recompute"))
 
 
 def _aligned(a: list[Call], b: list[Call]) -> dict[Call, Call]:

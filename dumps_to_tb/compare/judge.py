@@ -36,6 +36,8 @@ class Judge:
     def __init__(self, calls: list[Call], floor: float, rtol: float, step: int, earlier: Judge | None) -> None:
         self.flipped: Call | None = None
         """The first call where rounding changed a discrete choice, such as an expert."""
+        self.unseen_mask: Call | None = None
+        """The first dropout whose masks may differ, by less than rounding moves the statistics."""
         self._may_flip = False
         """Whether a discrete choice was made from rounded values. Statistics need not show that it changed."""
         self._calls = {call.name: call for call in calls}
@@ -81,6 +83,8 @@ class Judge:
             if gap.differs and not self._is_explained(gap):
                 self._explained[_likeness(gap)] = gap.relative
                 self._noise.add(gap)
+                if gap.elementwise is None and _drops(a):
+                    self.unseen_mask = self.unseen_mask or a
         return None
 
     def _is_explained(self, gap: Gap) -> bool:

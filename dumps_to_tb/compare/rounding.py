@@ -24,6 +24,8 @@ _FLOAT8 = 2.0**-3
 _LEAST_NORMAL_HALF = 2.0**-14
 """Below it, float16 rounds to fixed steps. Unscaled gradients are that small."""
 _SPREAD = 6.0
+_EXTREMES = 10.0
+"""More than `_SPREAD`, since each extreme is a single element."""
 _BULK = 2.5
 _ACROSS_ZERO = 10.0
 _MEMORY = 32
@@ -76,8 +78,11 @@ def excess(gap: Gap, noise: float, *, natural: float = 0.0, kinked: bool = False
         return math.inf
     # At a kink, such as ReLU's, a share `noise` of the elements takes the other branch, and is wholly wrong.
     flips = 3 * math.sqrt(noise) + min(noise * size, 2 / math.sqrt(size))
-    spread = max(noise * _SPREAD, flips if kinked else 0.0)
-    bulk = noise * _BULK + spread / math.sqrt(size)
+    spread = max(noise * (_SPREAD if gap.elementwise else _EXTREMES), flips if kinked else 0.0)
+    # Errors cancel in a norm only among the elements that carry it, and a trained model has a few huge ones.
+    largest = max(abs(gap.a.high or 0.0), abs(gap.a.low or 0.0))
+    carrying = min(math.sqrt(size), max(1.0, 2.5 * gap.scale / largest)) if 0 < largest < 9e3 else math.sqrt(size)
+    bulk = noise * _BULK + spread / carrying
     if gap.elementwise is None and gap.a.dtype != "float64":
         bulk += size * 2.0**-33  # msprobe sums in float32
     return max(gap.spread / spread, gap.bulk / bulk) / scale

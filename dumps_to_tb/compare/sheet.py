@@ -16,7 +16,7 @@ from monitor.records.csv_writer import text_cell
 _SIDES = ("NPU", "Bench")
 _STATISTICS = {"max": "high", "min": "low", "mean": "mean", "l2norm": "norm"}
 _DIFFERENCES = ("Max diff", "Min diff", "Mean diff", "L2norm diff")
-_RELATIVE = ("Max RelativeErr", "Min RelativeErr", "Mean RelativeErr", "Norm RelativeErr")
+_RELATIVE = ("MaxRelativeErr", "MinRelativeErr", "MeanRelativeErr", "NormRelativeErr")
 _ELEMENTWISE = (
     "Cosine",
     "EucDist",
@@ -28,7 +28,7 @@ _ELEMENTWISE = (
 _COLUMNS = (
     *("Step", "Rank"),
     *(f"{side} {word}" for word in ("Name", "Dtype", "Tensor Shape", "Requires_grad") for side in _SIDES),
-    *("Result", "Err_message", *_ELEMENTWISE, *_DIFFERENCES, *_RELATIVE),
+    *("Result", "Err_message", *_ELEMENTWISE, *_DIFFERENCES, *_RELATIVE[1:]),
     *(f"{side} {word}" for side in _SIDES for word in (*_STATISTICS, "MD5")),
     "Source",
 )
@@ -46,9 +46,10 @@ def described(side: int, call: Call, tensor: Tensor) -> dict[str, Any]:
 
 
 def measures(a: Call, b: Call, gap: Gap) -> dict[str, Any]:
-    row = described(0, a, gap.a) | described(1, b, gap.b) | dict(zip(_ELEMENTWISE, gap.elementwise or (), strict=False))
+    row = described(0, a, gap.a) | described(1, b, gap.b)
     for field, difference, relative in zip(_STATISTICS.values(), _DIFFERENCES, _RELATIVE, strict=True):
         row[difference], row[relative] = statistic_errors(getattr(gap.a, field), getattr(gap.b, field))
+    row |= zip(_ELEMENTWISE, gap.elementwise or (), strict=False)  # MaxRelativeErr is msprobe's name for both
     return {column: row[column] for column in _COLUMNS if row.get(column) is not None}
 
 

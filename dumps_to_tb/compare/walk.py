@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
@@ -41,7 +43,7 @@ def compare_dumps(a: DumpFiles, b: DumpFiles, mapping: Mapping, rtol: float, csv
     ]
     result = Comparison({"a": str(a.root), "b": str(b.root)}, only[0], only[1])
     judges: dict[int, Judge] = {}
-    with open_sheet(csv) as sheet:
+    with open_sheet(csv) as sheet, _no_collections():
         for _, group in groupby(pairs, key=lambda pair: pair[0].step):
             found = []
             for place, other in group:
@@ -59,8 +61,20 @@ def compare_dumps(a: DumpFiles, b: DumpFiles, mapping: Mapping, rtol: float, csv
     if not result.compared["tensors"]:
         why = "Dump the same level of the same model with the task `statistics` or `tensor`, or give --mapping."
         problem = f"{a.root} and {b.root} have no tensor in common, so nothing can be compared."
-        raise InputError(f"{problem} {result.caveats[0] if result.caveats else why}")
+        raise InputError(f"{result.caveats[0]} Nothing is left to compare." if result.caveats else f"{problem} {why}")
     return result
+
+
+@contextmanager
+def _no_collections() -> Iterator[None]:
+    """A large dump is millions of objects and no cycle. Searching them for one takes a third of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class _Walk:
@@ -96,7 +110,7 @@ class _Walk:
             self._write(a, b, gaps, fault)
             if fault and not found:
                 order = (fault.cause == "rank", a.name.direction != "forward", position)
-                found.append(_Found(order, self._difference(position, b, gaps, fault)))
+                found.append(_Found(order, self._difference(a, b, gaps, fault, judge)))
             elif not (found or result.first or result.first_within_rounding) and any(gap.differs for gap in gaps):
                 result.first_within_rounding = a.entry.name
         for b in self._alone[1]:
@@ -139,8 +153,7 @@ class _Walk:
             counts["by_elements"] += gap.elementwise is not None
             counts["by_checksums"] += gap.same_checksum is not None
 
-    def _difference(self, position: int, b: Call, gaps: list[Gap], fault: Fault) -> Difference:
-        a = self.calls[0][position]
+    def _difference(self, a: Call, b: Call, gaps: list[Gap], fault: Fault, judge: Judge) -> Difference:
         module = a.name if a.name.is_module else EntryName.parse(a.entry.parent or "")
         return Difference(
             a.entry.name,
@@ -150,18 +163,23 @@ class _Walk:
             fault.cause,
             fault.gap.a.leaf.slot,
             fault.gap.relative,
-            " ".join([explain(fault), *self._hints(position, fault)]),
+            " ".join([explain(fault), *self._hints(a, fault, judge)]),
             fault.detail or None if fault.cause == "weight" else None,
             module.module_path if module.is_module else None,
             a.entry.source or b.entry.source,
             {gap.a.leaf.slot: measures(a, b, gap) for gap in gaps},
         )
 
-    def _hints(self, position: int, fault: Fault) -> Iterator[str]:
+    def _hints(self, call: Call, fault: Fault, judge: Judge) -> Iterator[str]:
+        if judge.unseen_mask and fault.cause in ("call", "input"):
+            yield f"The dropout mask of {judge.unseen_mask.entry.name} may differ too: statistics cannot tell."
+        forward = call.name._replace(direction="forward")
+        if fault.cause == "call" and not any(one.name == forward and one.side("input") for one in self.calls[0]):
+            yield "The dump does not hold all its inputs, though, so the cause may lie before it."
         if fault.cause != "input" or fault.because is None:
             return
         for letter, alone, tensor in zip("AB", self._alone, (fault.because.a, fault.because.b), strict=True):
-            makers = (call for call in alone if any(t.likeness == tensor.likeness for t in call.side("output")))
+            makers = (one for one in alone if any(t.likeness == tensor.likeness for t in one.side("output")))
             if maker := next(makers, None):
                 source = f" ({maker.entry.source})" if maker.entry.source else ""
                 yield f"In {letter} it comes from {maker.entry.name}{source}, which only {letter} has."

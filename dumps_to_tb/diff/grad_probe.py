@@ -64,8 +64,8 @@ def compare_probes(a: DumpFiles, b: DumpFiles, tolerance: Tolerance, ignored: Se
         except InputError as error:
             walk.not_compared[f"step {place.step}, rank {place.rank}"] = str(error)
     if not walk.rows:
-        why = next(iter(walk.not_compared.values()), "Probe the same parameters of the same model.")
-        raise InputError(f"{a.root} and {b.root} have no gradient in common, so nothing can be compared. {why}")
+        unrelated = f"{a.root} and {b.root} have no gradient in common. Probe the same parameters of the same model."
+        raise InputError(next(iter(walk.not_compared.values()), unrelated))
     only = [_only_in(files, [pair[side] for pair in pairs], walk.alone(side)) for side, files in enumerate((a, b))]
     extent = {"steps": len(walk.steps), "ranks": sorted({place.rank for place, _ in pairs}), "kinds": [KIND]}
     runs = {

@@ -121,8 +121,10 @@ class Leaf(NamedTuple):
     @property
     def shape(self) -> tuple[int, ...]:
         shape = self.get("shape")
-        sound = isinstance(shape, list) and len(shape) <= 64 and all(type(size) is int for size in shape)
-        return tuple(shape) if sound else ()
+        try:
+            return tuple(map(int, shape[:64])) if isinstance(shape, list) else ()
+        except (TypeError, ValueError, OverflowError):
+            return ()
 
     @property
     def size(self) -> int:

@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -70,6 +71,8 @@ def read_part(path: Path) -> DumpPart:
         data = {name: value for name, value in data.items() if _is_entry(name, value)}
         if not data:
             raise InputError(f"{path} is no dump: its `data` holds no entry, but {foreign[0][:100]!r}.")
+    if _was_sorted(list(data)):
+        caveats.append(f"{path} lists its entries by name, so which call came first is lost. Use the original file.")
     parents = dict(_parents(_read_side_file(path.with_name("construct.json"), caveats)))
     stacks = dict(_stacks(_read_side_file(path.with_name("stack.json"), caveats)))
     entries = [
@@ -139,6 +142,13 @@ def _own_caveats(path: Path, content: dict[str, Any]) -> Iterator[str]:
 def _is_entry(name: str, content: Any) -> bool:
     direction = EntryName.parse(name).direction
     return direction == "debug" or (isinstance(content, dict) and bool(direction))
+
+
+def _was_sorted(names: list[str]) -> bool:
+    """As by a JSON formatter. A few calls may be in that order by chance, but no backward comes before its forward."""
+    return names == sorted(names) and any(
+        a.endswith(("backward", "backward.0")) and b == _forward_of(a) for a, b in pairwise(names)
+    )
 
 
 def _forward_of(name: str) -> str:

@@ -85,7 +85,7 @@ def _rows(path: Path) -> Rows:
         if path.stat().st_size > MAX_SUMMARY_BYTES:
             raise InputError(f"{path} is larger than the limit of {MAX_SUMMARY_BYTES >> 20} MiB.")
         with open_utf8(path) as file:
-            text = file.read().decode("utf-8-sig").rstrip("\0\x1a")
+            text = file.read().decode().lstrip("\ufeff").rstrip("\0\x1a")
         header, start = _header(path, text)
         rows = Rows(path, header)
         for before, cells in header.split(text):

@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn import functional
 
 from monitor.diagnosis.origin import OriginFinder
+from monitor.records.dump import Entry
 from monitor.records.dump_reader import read_part
 
 INF, LOWEST = math.inf, torch.finfo(torch.float32).min
@@ -171,6 +172,23 @@ def test_every_origin_is_returned_and_no_consequence(tmp_path):
         ("Tensor.log.1.forward", "output.0", "forward"),
         ("Tensor.sqrt.0.backward", "output.0", "backward"),
     ]
+
+
+def test_a_receive_buffer_counts_only_once_it_is_filled():
+    def cause(api, before, after):
+        def tensors(values):
+            return [
+                {"type": "torch.Tensor", "dtype": "torch.float32", "shape": [2], "Max": v, "Min": v} for v in values
+            ]
+
+        finder = OriginFinder()
+        entry = Entry(f"Distributed.{api}.0.forward", {"input_args": tensors(before), "output": tensors(after)})
+        assert finder.observe(entry) is None
+        return finder.first and finder.first.cause
+
+    assert cause("all_gather_into_tensor", [math.nan, 1], [1, 1]) is cause("irecv", [INF], [INF]) is None
+    assert cause("all_gather_into_tensor", [INF, 1], [math.nan, 1]) == cause("all_reduce", [1], [INF]) == "rank"
+    assert cause("all_reduce", [math.nan], [math.nan]) == "input"
 
 
 @pytest.mark.parametrize("attention", ["eager", "sdpa"])

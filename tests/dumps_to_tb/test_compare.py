@@ -11,6 +11,7 @@ import torch
 from records.written_dumps import Net, answer, as_msprobe_records, dump, entry_file, trained, trainermon, transformer
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 
 def first(a, b, *options):
@@ -64,7 +65,7 @@ def test_the_measures_equal_float64_numpy(tmp_path):
         "MaxRelativeErr": relative.max(),
         "One Thousandth Err Ratio": np.mean(relative < 0.001),
         "Max diff": x.max() - y.max(),
-        "Min RelativeErr": abs(x.min() / y.min() - 1),
+        "MinRelativeErr": abs(x.min() / y.min() - 1),
     }
     row = rows(*paths, tmp_path)[0]
     assert {column: float(row[column]) for column in expected} == pytest.approx(expected, rel=1e-9)
@@ -250,6 +251,28 @@ def test_a_mapping_pairs_other_names(tmp_path):
         mapping.write_text(text)
         result = trainermon("compare", a, b, "--mapping", mapping)
         assert result.exit_code == 2 and "names.yaml" in result.stderr and message in result.stderr
+
+
+def test_renamed_and_wrapped_modules(tmp_path):
+    class Projection(nn.Linear):
+        pass
+
+    model = scaled(Net())
+    model.fc2.__class__ = Projection
+    wrapper = nn.ModuleDict({"module": nn.ModuleDict({"body": model})})
+    wrapper.loss = model.loss
+    a, b = trained(tmp_path / "a", wrapper, level="L0"), trained(tmp_path / "b", Net(), level="L0")
+    assert first(a, b)["cause"] == "input"
+    (tmp_path / "names.yaml").write_text("body.fc2: fc2\n")
+    found = first(a, b, "--mapping", tmp_path / "names.yaml")
+    assert (found["name_b"], found["weight"]) == ("Module.fc2.Linear.forward.0", "module.body.fc2.weight")
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_the_backward_of_a_recomputed_call_is_compared(tmp_path, reentrant):
+    a = trained(tmp_path / "a", Net(lambda hidden: checkpoint(torch.tanh, hidden, use_reentrant=reentrant)))
+    result = answer("compare", a, trained(tmp_path / "b", Net(torch.tanh)))
+    assert result["first"] is None and result["only_in_b"]["names"] == []
 
 
 def test_the_earliest_step_and_rank_come_first(tmp_path):

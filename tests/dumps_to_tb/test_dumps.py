@@ -146,6 +146,13 @@ def test_any_json_in_any_place_is_read_or_refused(faulty, tmp_path):
             assert trainermon(command[0], faulty, *command[1:]).exit_code in (0, 1, 2)
 
 
+def test_a_file_that_a_formatter_sorted_is_told(faulty):
+    file = entry_file(faulty)
+    file.write_text(json.dumps(json.loads(file.read_text()), sort_keys=True), encoding="utf-16")
+    with pytest.warns(TrainerMonWarning, match="lists its entries by name"):
+        load_dump(faulty).stats()
+
+
 def test_megatrons_parents_and_old_stacks(faulty):
     expected, file = load_dump(faulty).stats(), entry_file(faulty)
     rewrite(
