@@ -119,7 +119,7 @@ class Judge:
             return True
         if not gap.a.is_float or gap.a.size != gap.b.size:
             return _is_unequal(gap) and not self._has_flipped(call)
-        if call.entry.parent in ("optimizer", "clip_grad") and self._noise.is_present:
+        if self.flipped or (call.entry.parent in ("optimizer", "clip_grad") and self._noise.is_present):
             return False
         noise = max(self._noise.around(gap), rounding.unit(gap.a), rounding.unit(gap.b))
         kinked = call.name.direction == "backward" and self._noise.is_present
