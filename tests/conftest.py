@@ -30,6 +30,15 @@ def pretrained():
     return load
 
 
+@pytest.fixture
+def device_path(monkeypatch):
+    """Sends CPU tensors down the path of every other device: plain operators, whose results wait in a page."""
+    from monitor.pytorch.measure import meter
+
+    monkeypatch.setattr(meter, "plain_address", lambda tensor: 0)
+    monkeypatch.setattr(meter, "_for_cpu_kernels", lambda values: None)
+
+
 class Recording:
     """A monitor on a temporary directory."""
 

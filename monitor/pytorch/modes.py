@@ -19,7 +19,7 @@ class Mode(TorchFunctionMode):
         kwargs = kwargs or {}
         if torch.compiler.is_compiling():
             return func(*args, **kwargs)
-        if type(func) is FunctionType and func.__module__.endswith("functional"):
+        if type(func) is FunctionType and str(func.__module__).endswith("functional"):
             kwargs = _dropped_arguments(func, args, kwargs) | kwargs
         return self.handle(func, types, args, kwargs)
 

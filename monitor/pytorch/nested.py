@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -44,6 +44,18 @@ def _collect(container: Any, found: list[Tensor], outer: tuple[int, ...]) -> Non
             type(item) not in _LEAVES and len(outer) < MAX_DEPTH and id(item) not in (inner := (*outer, id(container)))
         ):
             _collect(item, found, inner)
+
+
+def map_tensors(change: Callable[[Tensor], Tensor], value: Any, depth: int = 0) -> Any:
+    """Through plain tuples, lists and dicts, which it copies. It runs none of the user's code."""
+    if isinstance(value, Tensor):
+        return change(value)
+    kind = type(value)
+    if kind not in (tuple, list, dict) or depth > MAX_DEPTH or len(value) > MAX_ITEMS:
+        return value
+    if kind is dict:
+        return {key: map_tensors(change, item, depth + 1) for key, item in value.items()}
+    return kind(map_tensors(change, item, depth + 1) for item in value)
 
 
 def numbered(prefix: str, count: int) -> list[str]:

@@ -193,6 +193,22 @@ def test_statistics_match_the_tensors_of_a_real_training_step(dumping):
     assert weight["parameter"] == "transformer.wte.weight"
 
 
+def test_entries_that_wait_for_a_device_keep_their_order_and_values(dumping, request):
+    model, x = mlp(), torch.randn(5, 8)
+
+    def dump():
+        with dumping.step(model, "tensor"):
+            model(x).sum().backward()
+        return dumping.files()
+
+    order = list(dump().data)
+    request.getfixturevalue("device_path")
+    files = dump()
+    assert list(files.data) == order
+    for value in tensor_values(files.data):
+        assert_value(value, files.tensor(value))
+
+
 def test_every_kind_of_value(dumping):
     @dataclasses.dataclass
     class Batch:

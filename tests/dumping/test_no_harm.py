@@ -86,11 +86,22 @@ def scripted():
     return model, lambda: model(torch.randn(3, 5, 8)).square().sum()
 
 
+def traced():
+    inner = Lambda(lambda self, x: self.fc(x.view(x.size(0) * 2, -1)) * 2 / x.size(1) ** 0.5, fc=nn.Linear(4, 2))
+    model = nn.Sequential(torch.jit.trace(inner, torch.randn(3, 8)))
+    return model, lambda: model(torch.randn(5, 8)).square().sum()
+
+
+def vectorised_jacobian():
+    model, jacobian = mlp(), partial(torch.autograd.functional.jacobian, vectorize=True, create_graph=True)
+    return model, lambda: jacobian(lambda x: model(x).tanh(), torch.randn(8)).square().sum()
+
+
 JOBS = {
     "gpt2": partial(language, "sdpa"),
     "gpt2, eager, autocast, recompute": partial(language, "eager", True, True),
     **{job.__name__: job for job in (convolutional, recurrent, frozen_teacher, selective_checkpoint)},
-    **{job.__name__: job for job in (gradient_penalty, transformed, scripted)},
+    **{job.__name__: job for job in (gradient_penalty, transformed, scripted, traced, vectorised_jacobian)},
 }
 
 

@@ -179,6 +179,22 @@ def test_in_a_real_model_with_a_cache_accumulation_and_autocast(recording, fault
     assert_names_the_line(incident, op)
 
 
+@pytest.mark.parametrize(("fault", "op"), [(log_of_negative, "Torch.log"), (root_at_zero, "Torch.sqrt")])
+def test_on_the_path_of_a_device(recording, device_path, fault, op):
+    assert_names_the_line(only_incident(recording, build(fault), {"replay": True}), op)
+
+
+def test_after_evaluation_that_kept_gradients_on(recording):
+    model = build(root_at_zero)
+    optimizer = sgd(model)
+    monitor = recording.start(model, optimizer)
+    model.eval()
+    for _ in range(100):
+        model(torch.randn(6, 8))
+    train(model.train(), optimizer, bad_steps=[0], steps=1)
+    assert_names_the_line(monitor.incidents[0], "Torch.sqrt")
+
+
 def test_a_hook_of_the_users_that_makes_it(recording):
     model = build(lambda _, x: x)
 

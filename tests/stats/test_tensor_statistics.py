@@ -11,7 +11,7 @@ from support.models import Lambda
 from support.oracle import as_float64, assert_describes, one_row
 from torch import nn
 
-from monitor.pytorch.measure import meter, portable
+from monitor.pytorch.measure import portable
 
 FLOATS = [torch.float64, torch.float32, torch.float16, torch.bfloat16]
 FP8 = [torch.float8_e4m3fn, torch.float8_e5m2]
@@ -21,9 +21,8 @@ INTEGERS = [torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64, torc
 @pytest.fixture(params=["fused", "portable"])
 def observe(request, recording, monkeypatch):
     """Passes tensors to a model, and returns their rows and histograms."""
-    if request.param == "portable":  # the path of every other device, here on the CPU and in small pieces
-        monkeypatch.setattr(meter, "plain_address", lambda tensor: 0)
-        monkeypatch.setattr(meter, "_for_cpu_kernels", lambda values: None)
+    if request.param == "portable":
+        request.getfixturevalue("device_path")
         monkeypatch.setattr(portable, "PIECE", 50_000)
 
     def observe(*tensors):

@@ -56,7 +56,7 @@ _IGNORED = _words(
     __contains__ __deepcopy__ __reduce_ex__ __setstate__ __dlpack_device__ has_names dim_order requires_grad_
     retain_grad register_hook register_post_accumulate_grad_hook record_stream share_memory_ storage_type
     result_type promote_types can_cast sparse_dim dense_dim _nnz get_device _has_compatible_shallow_copy_type
-    _assert _check broadcast_shapes sym_size sym_stride sym_numel sym_storage_offset"""
+    _assert _check device broadcast_shapes sym_size sym_stride sym_numel sym_storage_offset"""
 )
 _IGNORED_NAMESPACES = ("profiler", "prim")
 _EXPOSING = _words("data_ptr numpy untyped_storage storage _typed_storage __array__ __dlpack__")

@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from monitor.pytorch.dump.apis import Api, Role, Writes, api_of
 from monitor.pytorch.dump.calls import ApiCalls
 from monitor.pytorch.dump.collectives import Collectives
 from monitor.pytorch.dump.context import Context
+from monitor.pytorch.dump.operators import Operators
 from monitor.pytorch.dump.patches import Patch
 from monitor.pytorch.modes import Mode, put_modes, take_modes
 from monitor.pytorch.nested import tensors_in
@@ -22,17 +22,8 @@ _PLAIN = {Tensor, torch.nn.Parameter}
 _redispatch = getattr(torch.overrides, "redispatch_function", None)
 
 
-class _Operators(TorchDispatchMode):
-    def __init__(self, handle: Callable[..., Any]) -> None:
-        super().__init__()
-        self._handle = handle
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self._handle(func, types, args, kwargs or {})
-
-
 class _Thread(threading.local):
-    operators: _Operators | None = None
+    operators: Operators | None = None
 
 
 class Interception(Mode):
@@ -70,9 +61,13 @@ class Interception(Mode):
         return self._thread.operators is not None
 
     def handle(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if func not in self._apis:
+        try:
+            api = self._apis[func]
+        except KeyError:
             self._learn(func)
-        api = self._apis.get(func)
+            api = self._apis.get(func)
+        except TypeError:  # a callable of the user's that has no hash
+            api = None
         if api is None:
             return func(*args, **kwargs)
         if api.role is Role.BACKWARD:
@@ -99,7 +94,7 @@ class Interception(Mode):
         if not self.on_stack:
             return False
         self.leave_stack()
-        self._thread.operators = _Operators(self.handle).__enter__()
+        self._thread.operators = Operators(self.handle).__enter__()
         return True
 
     def end_opaque(self) -> None:
@@ -144,9 +139,10 @@ _SCRIPT_TYPES: tuple[Any, ...] = (torch._C.ScriptFunction, torch._C.ScriptMethod
 
 
 def _script_name(script: Any) -> str:
-    if not hasattr(script, "owner"):
+    try:
+        kind = script.owner._type().name()
+    except (AttributeError, RuntimeError):  # a function, or a method of a class from C++
         return script.name
-    kind = script.owner._type().name()
     return kind if script.name == "forward" else f"{kind}.{script.name}"
 
 

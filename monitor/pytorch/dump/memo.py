@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _has_storage
 
 from monitor.pytorch.backward import in_backward, inside_custom_function
-from monitor.pytorch.measure import Meter
-from monitor.pytorch.measure.layouts import is_dense
+from monitor.pytorch.measure import Meter, readable
 from monitor.recording.readings import Reading
 
 _PLAIN = (Tensor, torch.nn.Parameter)
@@ -25,7 +25,20 @@ def _memory(tensor: Tensor) -> int:
     """The address of its storage; 0 for a tensor that is never remembered."""
     if type(tensor) not in _PLAIN or tensor.layout is not torch.strided or tensor.is_nested or tensor.is_meta:
         return 0
-    return tensor.data_ptr() - tensor.storage_offset() * tensor.itemsize  # type: ignore[return-value]
+    return tensor.data_ptr() - int(tensor.storage_offset()) * tensor.itemsize if _has_storage(tensor) else 0
+
+
+def _extent(tensor: Tensor) -> tuple[int, ...]:
+    """Strides and sizes in turn, in a form that is the same for all views of the same elements."""
+    if tensor.is_contiguous():
+        return 1, tensor.numel()
+    axes: list[int] = []
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if axes and stride == axes[-2] * axes[-1]:
+            axes[-1] *= size
+        elif size > 1:
+            axes += (stride, size)
+    return tuple(axes)
 
 
 class Memo:
@@ -36,7 +49,9 @@ class Memo:
 
     def measure(self, tensor: Tensor) -> Reading | None:
         memory = _memory(tensor)
-        if memory <= 0 or tensor.is_inference() or tensor.is_neg() or memory in self._exposed:
+        if memory <= 0:
+            return self._meter.measure(tensor) if readable(tensor) else None
+        if tensor.is_inference() or tensor.is_neg() or memory in self._exposed:
             return self._meter.measure(tensor)
         if inside_custom_function():  # where extensions write to memory directly
             self._known.pop(memory, None)
@@ -50,8 +65,7 @@ class Memo:
             if not (in_backward() or tensor.untyped_storage().resizable()):
                 return self._meter.measure(tensor)
             known = self._known[memory] = (weakref.ref(owner), version, {})
-        extent = tensor.numel() if tensor.is_contiguous() or is_dense(tensor) else (tensor.shape, tensor.stride())
-        key = (tensor.storage_offset(), extent, tensor.dtype)
+        key = (tensor.storage_offset(), _extent(tensor), tensor.dtype)
         if (reading := known[2].get(key)) is None and (reading := self._meter.measure(tensor)) is not None:
             known[2][key] = reading
         return reading

@@ -16,7 +16,9 @@ def readable(tensor: Tensor) -> bool:
         return False
     if torch.nn.parameter.is_lazy(tensor) or not (tensor.is_quantized or _convertible(tensor.dtype)):
         return False
-    return tensor.layout is not torch.strided or not tensor.numel() or tensor.untyped_storage().nbytes() > 0
+    if tensor.layout is not torch.strided or not tensor.numel():
+        return True
+    return torch._C._has_storage(tensor) and tensor.untyped_storage().nbytes() > 0
 
 
 @cache

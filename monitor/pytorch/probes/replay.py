@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -30,13 +30,27 @@ MAX_BACKWARD_REPLAYS = 4
 _MIN, _MAX = 1, 2
 
 
+class _Call(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    versions: list[int]
+    first_row: int
+    first_inner_row: int
+    """The rows between the two are its inputs."""
+
+
+def _versions(args: tuple[Any, ...]) -> list[int]:
+    return [version_of(value) for value in args if isinstance(value, Tensor)]
+
+
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.calls: list[tuple[Any, Any, list[int], int, int]] = []
-        """Of each open call: its arguments and their versions, and where its input rows begin and end."""
+        self.calls: list[_Call] = []
         self.outermost: Moment | None = None
         self.scanned = 0
         self.first_bad: int | None = None
+        self.judged = self.is_new_fault = False
+        """Set when the innermost call around the first bad row ends."""
         self.outcome: Outcome | None = None
 
 
@@ -73,47 +87,31 @@ class Replay(Probe):
     def enter(self, visit: Visit, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         thread, count = self._thread, len(visit.forward.frame.rows.get("actv", []))
         if visit.outermost:
-            thread.calls, thread.first_bad, thread.outcome = [], None, None
+            thread.calls, thread.first_bad, thread.outcome, thread.judged = [], None, None, False
             inputs = tensors_in((args, kwargs)) if self._has_rows(visit.site) else ()
             thread.scanned = max(count - len(inputs), 0)
             thread.outermost = Moment.now(visit.site, self._device, args, kwargs)
             self._start_dump()
-        versions = [version_of(value) for value in args if isinstance(value, Tensor)]
-        thread.calls.append((args, kwargs, versions, thread.scanned, count))
+        thread.calls.append(_Call(args, kwargs, _versions(args), thread.scanned, count))
         self._scan(visit, thread)
 
     def leave(self, visit: Visit, output: Any) -> None:
         thread = self._thread
-        args, kwargs, versions, first_input, first_inner = thread.calls.pop()
+        call = thread.calls.pop()
         self._scan(visit, thread)
-        moment = thread.outermost if visit.outermost else None
-        if moment:
-            thread.outermost = None
-            if thread.first_bad is None:
-                self._await_backward(moment, output)
-        if thread.first_bad is None or output is None:
-            return
-        if thread.first_bad < first_inner:
-            if moment:
-                self._is_new_fault()  # it came with the data
-        elif thread.outcome is None and self._is_new_fault():
-            inputs = visit.forward.frame.rows.get("actv", [])[first_input:first_inner]
-            is_intact = versions == [version_of(value) for value in args if isinstance(value, Tensor)]
-            # A -inf among its inputs may be the real fault, and not a mask.
-            if not moment and is_intact and not self._holds_non_finite(inputs):
-                thread.outcome = Rerun(Moment.now(visit.site, self._device, args, kwargs)).run()
-            else:
-                thread.outcome = Outcome(excuse="the model was called in a way that the monitor does not see")
-        if moment and (outcome := thread.outcome):
-            thread.outcome = None
-            self._conclude(Rerun(moment).run() if outcome.excuse else outcome)
+        if thread.first_bad is not None and not thread.judged and thread.first_bad >= call.first_inner_row:
+            thread.judged, thread.is_new_fault = True, self._is_new_fault()
+            if thread.is_new_fault and not visit.outermost and self._can_stand_alone(visit, call):
+                thread.outcome = Rerun(Moment.now(visit.site, self._device, call.args, call.kwargs)).run()
+        if visit.outermost:
+            self._end_outermost(thread, output)
 
     def end_forward(self) -> None:
         self._thread.calls.clear()
 
     def end_backward(self) -> None:
         served = [moment for moment in reversed(self._moments) if moment.gradients]
-        self._forget([moment for moment in self._moments if not moment.gradients])
+        self._keep_only([moment for moment in self._moments if not moment.gradients])
         scale = self.context.backward.scale
         is_scaled = isinstance(scale, Tensor) or scale != 1
         # A loss scaler makes gradients overflow on purpose, so there it takes an incident.
@@ -134,13 +132,29 @@ class Replay(Probe):
         self._conclude(outcome)
 
     def between_steps(self) -> None:
-        self._forget([])
+        self._keep_only([])
         dump, self._dump = self._dump, None
         if dump:
             dump.close()
 
     def detach(self) -> None:
         self.hook(self.between_steps)()
+
+    def _can_stand_alone(self, visit: Visit, call: _Call) -> bool:
+        """A -inf among its inputs may be the real fault, and not a mask."""
+        inputs = visit.forward.frame.rows["actv"][call.first_row : call.first_inner_row]
+        return call.versions == _versions(call.args) and not self._holds_non_finite(inputs)
+
+    def _end_outermost(self, thread: _Thread, output: Any) -> None:
+        moment, outcome = thread.outermost, thread.outcome
+        thread.outermost = thread.outcome = None
+        assert moment is not None
+        if thread.first_bad is None:
+            self._await_backward(moment, output)
+        elif not thread.judged:  # it came with the data
+            self._last_bad_step = self.recorder.step
+        elif thread.is_new_fault:
+            self._conclude(Rerun(moment).run() if outcome is None or outcome.excuse else outcome)
 
     def _has_rows(self, site: Site) -> bool:
         return self.features.activations and site.key in self.context.selection.activations
@@ -183,14 +197,16 @@ class Replay(Probe):
         return self._culprits.replays_left > 0 and (last is None or not 0 <= step - last <= 1)
 
     def _await_backward(self, moment: Moment, output: Any) -> None:
-        if moment.size > self._room or len(self._moments) >= MAX_MOMENTS or not self._culprits.replays_left:
+        if moment.size > MEMORY_BUDGET or not self._culprits.replays_left:
             return
         nodes = [(slot, tensor.grad_fn, tensor.output_nr) for slot, tensor in enumerate(tensors_in(output))]
         for slot, node, position in nodes:
             if node is not None:
                 node.register_prehook(partial(self._on_gradient, moment.key, slot, position))
         if any(node is not None for _, node, _ in nodes):
-            self._forget([*self._moments, moment])
+            self._keep_only([*self._moments[1 - MAX_MOMENTS :], moment])
+            while self._room < 0:  # the oldest may have been evaluation, and will get no backward
+                self._keep_only(self._moments[1:])
 
     def _keep_gradient(self, key: object, slot: int, position: int, gradients: Sequence[Tensor | None]) -> None:
         moment, gradient = next((moment for moment in self._moments if moment.key is key), None), gradients[position]
@@ -199,9 +215,9 @@ class Replay(Probe):
             self._room -= fits * size_of(gradient)
             moment.gradients[slot] = gradient.detach() if fits else 1.0
 
-    def _forget(self, all_but: list[Moment]) -> None:
-        self._moments = all_but
-        self._room = MEMORY_BUDGET - sum(moment.size for moment in all_but)
+    def _keep_only(self, moments: list[Moment]) -> None:
+        self._moments = moments
+        self._room = MEMORY_BUDGET - sum(moment.size for moment in moments)
 
     def _conclude(self, outcome: Outcome) -> None:
         culprits, details = self._culprits, {}

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map, tree_map_only
+from torch.utils._pytree import tree_map
 
 from monitor.dumping.collector import Call
-from monitor.pytorch.nested import tensors_in
+from monitor.pytorch.nested import map_tensors, tensors_in
 from monitor.pytorch.replay.moment import MEMORY_BUDGET, Moment, detached, size_of, version_of
 
 MAX_FILE_BYTES = 256 * 2**20
@@ -33,7 +33,7 @@ class CallArguments:
 
         size = sum(map(size_of, tensors_in((args, kwargs))))
         if size <= MEMORY_BUDGET:
-            held = tree_map_only(Tensor, hold, (args, kwargs))
+            held = map_tensors(hold, (args, kwargs))
             self._calls[call.name] = (held, list(map(version_of, tensors_in(held))), size)
             self._size += size
         while self._size > MEMORY_BUDGET:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from monitor.pytorch.dump.operators import with_tensors_restored
 from monitor.pytorch.dump.routes import next_node_number
 from monitor.pytorch.nested import tensors_in
 
@@ -69,7 +70,7 @@ class Guard(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with torch._C.DisableTorchFunction():  # or the dump would take each operator of a backward for a call
-            return self._run(func, args, kwargs or {})
+            return self._run(func, with_tensors_restored(func, args), kwargs or {})
 
     def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if any(part in func.namespace for part in _COMMUNICATION):

@@ -9,10 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from monitor.pytorch.inventory import Site
-from monitor.pytorch.nested import tensors_in
+from monitor.pytorch.nested import map_tensors, tensors_in
 
 MEMORY_BUDGET = 256 * 2**20
 """For each of: the inputs and gradients kept in a step, a replay's copies, and the arguments that it keeps."""
@@ -61,7 +60,7 @@ class Moment:
 
     @classmethod
     def now(cls, site: Site, device: torch.device, args: Any, kwargs: Any) -> Moment:
-        args, kwargs = tree_map_only(Tensor, detached, (args, kwargs))
+        args, kwargs = map_tensors(detached, (args, kwargs))
         inputs = tensors_in((args, kwargs))
         kinds = filter(torch.amp.is_autocast_available, {"cpu", device.type})
         return cls(
