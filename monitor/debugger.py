@@ -77,6 +77,7 @@ class PrecisionDebugger:
         self._budget = Budget(settings.disk_budget_gb * 1e9)
         self._overflow = OverflowChoice(settings.overflow_check.overflow_nums)
         self._told: set[str] = set()
+        self._stacks = Stacks()
         self._step = 0
         self._models: list[weakref.ref[Any]] = []
         self._tracer: Tracer | None = None
@@ -207,7 +208,7 @@ class PrecisionDebugger:
         tensors = adapter.TorchTensors(settings.calls.summary_mode)
         directory = step_directory(self._root, self._step, adapter.group_rank() if rank_id is None else rank_id)
         output = Output(directory, settings, tensors, self._budget, self._told)
-        self._tracer = adapter.Tracer(Collector(settings, tensors, output, overflow), tensors, Stacks())
+        self._tracer = adapter.Tracer(Collector(settings, tensors, output, overflow), tensors, self._stacks)
         return self._tracer
 
     def _close_step(self) -> None:

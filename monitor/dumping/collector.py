@@ -6,12 +6,12 @@ user's code runs.
 
 from __future__ import annotations
 
+import json
 import threading
 import time
 from collections import Counter, deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
 
 from monitor.config.dump_settings import DumpSettings
@@ -19,15 +19,30 @@ from monitor.dumping.filters import Filter
 from monitor.dumping.output import Output
 from monitor.dumping.overflow import OverflowChoice
 from monitor.dumping.stacks import Stack
-from monitor.dumping.values import Describer, Keys, Tensors, Value, fill_in
-from monitor.recording.readings import Reading
+from monitor.dumping.values import Describer, Keys, Late, Tensors, object_text, with_member
 from monitor.records.dump import Entry
 
 REPEAT = 1_000_000
 """Added to the number for each further backward through one call, to keep names unique."""
 SEND_SECONDS = 0.25
 
-_FILE_PARTS = {"input_args": "input", "input_kwargs": "kwargs"}
+_FILE_PARTS = {"input_args": ("input",), "input_kwargs": ("kwargs",)}
+_MARK = "\0"  # JSON text never holds one
+
+
+@dataclass(slots=True)
+class _LateValue:
+    """Stands in the content as its index between two `_MARK`s, until the entry is written."""
+
+    described: str | Late
+    held: Any = None
+    """The tensor, where it is saved only if the entry turns out to be kept."""
+    stem: str = ""
+    data_name: str | None = None
+
+    def text(self) -> str:
+        text = self.described if isinstance(self.described, str) else self.described.text()
+        return with_member(text, "data_name", self.data_name) if self.data_name else text
 
 
 @dataclass(slots=True, eq=False)
@@ -46,9 +61,8 @@ class Call:
     backward_listed: bool = False
     is_recompute: bool = False
     content: Any = None
-    readings: list[tuple[Value, Reading]] = field(default_factory=list)
-    held: list[tuple[Value, str, Any]] = field(default_factory=list)
-    """Tensors to save, should the entry turn out to be kept."""
+    """JSON text, or a dict of it. None where nothing is read."""
+    late: list[_LateValue] | None = None
 
     def name_of(self, direction: str, number: int) -> str:
         return f"{self.label}.{direction}.{number}" if self.is_module else f"{self.label}.{number}.{direction}"
@@ -77,7 +91,9 @@ class Collector:
         self._tensors = tensors
         self._overflow = overflow
         self._listener = listener
-        self._saves_all = settings.task == "tensor"
+        self._may_save = bool(settings.task == "tensor" or overflow or settings.calls.tensor_list)
+        self._describe = Describer(tensors, self._describe_tensor).describe
+        self._reading: tuple[Call, bool]
         self._counts: Counter[str] = Counter()
         self._waiting: deque[Call] = deque()
         self._send_at = 0.0
@@ -130,26 +146,30 @@ class Collector:
     def begin_saved(self, name: str, number: int, stack: Stack) -> Call:
         return Call(name, number, "debug", False, None, stack, f"{name}.{number}.debug", kept=True)
 
-    def read(self, call: Call, key: str, value: Any, *, may_change: bool = False) -> None:
+    def read(self, call: Call, key: str, value: Any, may_change: bool = False) -> None:
         """Sets one key of the entry. `may_change`: the call may write to these tensors."""
-        if call.kept and self.reads:
-            call.content[key] = self.describe(call, value, (_FILE_PARTS.get(key, key),), may_change=may_change)
+        if call.content is not None:
+            self._reading = (call, may_change)
+            call.content[key] = self._describe(value, _FILE_PARTS.get(key) or (key,))
 
-    def describe(self, call: Call, value: Any, path: Keys, *, may_change: bool = False) -> Any:
+    def describe(self, call: Call, value: Any, path: Keys, may_change: bool = False) -> str:
         """`path` goes into the names of tensor files."""
-        return Describer(self._tensors, partial(self._describe_tensor, call, may_change)).describe(value, path)
+        self._reading = (call, may_change)
+        return self._describe(value, path)
 
     def end(self, call: Call) -> None:
-        modules = self.thread.modules
-        if modules and modules[-1] is call:
+        if call.is_module and (modules := self.thread.modules) and modules[-1] is call:
             modules.pop()
-        if self.filter.in_scope_at_end(call.name) and call.kept:
-            if call.direction == "forward" and self.reads:
-                call.content["is_recompute"] = call.is_recompute
+        if not (self.filter.in_scope_at_end(call.name) and call.kept):
+            call.content = call.late = None
+            return
+        if call.direction == "forward" and call.content is not None:
+            call.content["is_recompute"] = "true" if call.is_recompute else "false"
+        if call.late or self._waiting:
             self._waiting.append(call)
             self.flush(wait=self._overflow is not None)
         else:
-            call.content, call.readings, call.held = None, [], []
+            self._write(call)
 
     def flush(self, *, wait: bool) -> None:
         """Without `wait`, entries whose numbers are still on a device stay for a later call."""
@@ -157,7 +177,8 @@ class Collector:
         if wait:
             self._tensors.send()
         while waiting:
-            if not (wait or all(reading.source.ready() for _, reading in waiting[0].readings)):
+            late = (value.described for value in waiting[0].late or ())
+            if not (wait or all(isinstance(value, str) or value.reading.source.ready() for value in late)):
                 if time.monotonic() > self._send_at:
                     self._tensors.send()
                     self._send_at = time.monotonic() + SEND_SECONDS
@@ -173,41 +194,48 @@ class Collector:
         call.kept = self.filter.in_scope_at_start(call.name) and wanted
         call.content = {} if call.kept and self.reads else None
 
-    def _describe_tensor(self, call: Call, may_change: bool, tensor: Any, path: Keys) -> Value:
-        value, reading = self._tensors.describe(tensor)
-        if reading is not None:
-            call.readings.append((value, reading))
-        if self._overflow or self._saves_all or self.filter.saves_tensors(call.name):
-            held = self._tensors.hold(tensor, copy=may_change and self._overflow is not None)
-            if held is not None:
-                call.held.append((value, ".".join(map(str, (call.name, *path))), held))
+    def _describe_tensor(self, tensor: Any, path: Keys) -> str:
+        described = self._tensors.describe(tensor)
+        if type(described) is str and not self._may_save:
+            return described
+        (call, may_change), value = self._reading, _LateValue(described)
+        if self._overflow or self.settings.task == "tensor" or self.filter.saves_tensors(call.name):
+            value.held = self._tensors.hold(tensor, copy=may_change and self._overflow is not None)
+            value.stem = ".".join(map(str, (call.name, *path)))
             if not self._overflow:
-                self._save_held(call)
-        return value
+                self._save(value)
+        call.late = call.late or []
+        call.late.append(value)
+        return f"{_MARK}{len(call.late) - 1}{_MARK}"
 
-    def _save_held(self, call: Call) -> None:
-        held, call.held = call.held, []
-        for value, stem, tensor in held:
-            if name := self.output.save(stem, tensor):
-                value["data_name"] = name
+    def _save(self, value: _LateValue) -> None:
+        if value.held is not None:
+            value.data_name, value.held = self.output.save(value.stem, value.held), None
 
     def _write(self, call: Call) -> None:
         # A call outlives its entry, in the hooks of its backward, so it lets go of what it read.
-        readings, content, call.readings, call.content = call.readings, call.content, [], None
-        non_finite = False
-        for value, reading in readings:
-            fill_in(value, reading)
-            non_finite = non_finite or "nans" in value
-        entry = Entry(call.name, content, _parent_name(call), call.stack.frames)
-        if self._overflow and not self._overflow.keeps(entry, non_finite):
-            call.held = []
-            return
-        self._save_held(call)
+        content, late, call.content, call.late = call.content, call.late, None, None
+        marked = object_text(content) if type(content) is dict else content
+        text, parent = _filled_in(marked, late) if late else marked, _parent_name(call)
+        if self._overflow or self._listener:
+            entry = Entry(call.name, json.loads(text), parent, call.stack.frames)
+            if self._listener:
+                self._listener(entry)
+            if self._overflow:
+                if not (self._overflow.keeps(entry) and late):
+                    return
+                for value in late:
+                    self._save(value)
+                text = _filled_in(marked, late)
         # A backward entry goes by its forward's stack, unless that is not in the file under the same number.
-        has_own_stack = call.direction == "forward" or call.number >= REPEAT or self._overflow is not None
-        self.output.add(entry, with_stack=has_own_stack or not self.filter.forward, non_finite=non_finite)
-        if self._listener:
-            self._listener(entry)
+        has_own_stack = (
+            call.direction == "forward" or call.number >= REPEAT or self._overflow or not self.filter.forward
+        )
+        self.output.add(call.name, text, parent, call.stack.frames if has_own_stack else None)
+
+
+def _filled_in(marked: str, late: list[_LateValue]) -> str:
+    return "".join(late[int(part)].text() if at % 2 else part for at, part in enumerate(marked.split(_MARK)))
 
 
 def _parent_name(call: Call) -> str | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from monitor.config.dump_settings import DumpSettings
 from monitor.dumping.disk import TENSOR_SHARE, Budget
 from monitor.dumping.values import Tensors
 from monitor.messages import logger
-from monitor.records.dump import TENSOR_DIRECTORY, Entry
+from monitor.records.dump import TENSOR_DIRECTORY
 from monitor.records.dump_writer import DumpWriter
 from monitor.records.layout import file_name
 
@@ -39,20 +39,20 @@ class Output:
             with self._disk_faults():
                 self._open(directory, settings)
 
-    def add(self, entry: Entry, *, with_stack: bool, non_finite: bool = False) -> None:
+    def add(self, name: str, text: str | None, parent: str | None, frames: Sequence[str] | None) -> None:
         writer = self._writer
         if writer is None or not self.is_open:
             return
         try:
-            writer.add(entry, with_stack=with_stack)
-            if non_finite and not self._saw_non_finite:  # the process may be about to die of it
+            writer.add(name, text, parent, frames)
+            if not self._saw_non_finite and text and '"nans": ' in text:  # the process may be about to die of it
                 self._saw_non_finite = True
                 writer.write_side_files()
         except OSError as error:
-            self._end("disk", f"Writing failed at {entry.name}: {error}.")
+            self._end("disk", f"Writing failed at {name}: {error}.")
         self._count(writer)
         if not self._budget.has_room(0):
-            self._end("budget", f"The dump ends at {entry.name}: {self._budget.reason}.")
+            self._end("budget", f"The dump ends at {name}: {self._budget.reason}.")
 
     def save(self, stem: str, tensor: Any) -> str | None:
         """Returns the name of the file."""

@@ -19,7 +19,8 @@ class OverflowChoice:
         self._finder = OriginFinder()
         self._began = False
 
-    def keeps(self, entry: Entry, non_finite: bool) -> bool:
+    def keeps(self, entry: Entry) -> bool:
+        non_finite = any(leaf.is_tensor and leaf.get("nans") is not None for leaf in entry.leaves())
         made_here = self._finder.observe(entry) is not None
         self._began = self._began or made_here or (non_finite and _passes_on_overflow(entry))
         keeps = self._began and non_finite and self.left > 0

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from types import CodeType, FrameType
 
 MAX_FRAMES = 200
+MAX_KNOWN = 10_000
 
 OWN_DIRECTORY = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _PSEUDO_PARENTS = {f"{os.sep}clip_grad.py": "clip_grad", f"{os.sep}optim{os.sep}optimizer.py": "optimizer"}
@@ -32,10 +33,14 @@ class Stacks:
     def take(self, innermost: FrameType | None) -> Stack:
         places, frame = [], innermost
         while frame is not None:
-            places.append(id(frame.f_code) + (frame.f_lasti << 64))
+            places.append(id(frame.f_code))
+            places.append(frame.f_lasti)
             frame = frame.f_back
         key = tuple(places)
         if (stack := self._known.get(key)) is None:
+            if len(self._known) >= MAX_KNOWN:
+                self._known.clear()
+                self._codes.clear()
             stack = self._known[key] = self._format(innermost)
         return stack
 

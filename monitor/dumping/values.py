@@ -1,11 +1,15 @@
-"""Turns arguments and results into the JSON values of an entry."""
+"""Turns arguments and results into JSON text. Text, not dicts, so that a tensor seen twice is formatted once."""
 
 from __future__ import annotations
 
 import dataclasses
+import json
+import math
 from collections.abc import Callable, Mapping
+from functools import lru_cache
+from json.encoder import encode_basestring_ascii as quoted
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -18,10 +22,21 @@ MAX_SCALARS = 1024
 """A longer list that starts with a number is data, such as token ids, and becomes null."""
 MAX_TEXT = 1000
 
-Value = dict[str, Any]
+NULL = "null"
+NO_STATISTICS = '"Max": null, "Min": null, "Mean": null, "Norm": null'
+
 Keys = tuple[Any, ...]
 
-_SCALARS = {bool: "bool", int: "int", float: "float"}
+
+class Late(NamedTuple):
+    """A tensor's text, but for the statistics that are still on its device."""
+
+    head: str
+    reading: Reading
+    tail: str
+
+    def text(self) -> str:
+        return self.head + statistics_text(self.reading, is_scalar='"shape": []' in self.head) + self.tail
 
 
 class Tensors(Protocol):
@@ -31,10 +46,9 @@ class Tensors(Protocol):
     file_suffix: str
     types: tuple[type, ...]
 
-    def describe(self, tensor: Any) -> tuple[Value, Reading | None]:
-        """Its statistics are null; the reading, if there is one, will give them."""
+    def describe(self, tensor: Any) -> str | Late: ...
 
-    def describe_other(self, value: Any, describe: Callable[[Any], Any]) -> Value | None:
+    def describe_other(self, value: Any, describe: Callable[[Any], str]) -> str | None:
         """For the framework's own types, such as a dtype."""
 
     def hold(self, tensor: Any, *, copy: bool) -> Any:
@@ -46,77 +60,107 @@ class Tensors(Protocol):
         """Starts the copy of all readings that wait on a device."""
 
 
-def fill_in(value: Value, reading: Reading) -> None:
+@lru_cache(maxsize=4096)
+def tensor_head(kind: str, dtype: Any, shape: tuple[int, ...]) -> str:
+    return f'{{"type": "{kind}", "dtype": {quoted(str(dtype))}, "shape": {list(shape)}, '
+
+
+def statistics_text(reading: Reading, *, is_scalar: bool) -> str:
     norm, low, high, mean, _, nans, infs = reading.source.result()[reading.row].tolist()
-    if value["dtype"].lower().endswith("bool"):
-        value["Max"], value["Min"] = bool(high), bool(low)
-        return
-    if "int" in value["dtype"].lower() and not value["dtype"].startswith("torch.q"):
-        low, high = int(low), int(high)
-    value["Max"], value["Min"], value["Mean"], value["Norm"] = high, low, mean, norm if value["shape"] else high
-    if nans or infs:
-        value["nans"], value["infs"] = int(nans), int(infs)
+    dtype, shown_norm = reading.dtype, high if is_scalar else norm
+    if not norm < math.inf:
+        counts = {"nans": int(nans), "infs": int(infs)} if nans or infs else {}
+        return json.dumps({"Max": high, "Min": low, "Mean": mean, "Norm": shown_norm} | counts)[1:-1]
+    if "loat" not in dtype:
+        if dtype.lower().endswith("bool"):
+            return json.dumps({"Max": bool(high), "Min": bool(low), "Mean": None, "Norm": None})[1:-1]
+        if "int" in dtype.lower() and "qint" not in dtype and "quint" not in dtype:
+            low, high = int(low), int(high)
+    return f'"Max": {high!r}, "Min": {low!r}, "Mean": {mean!r}, "Norm": {shown_norm!r}'
+
+
+def object_text(members: Mapping[str, str]) -> str:
+    return "{" + ", ".join([f"{quoted(key)}: {text}" for key, text in members.items()]) + "}"
+
+
+def with_member(text: str, key: str, value: Any) -> str:
+    return f'{text[:-1]}, "{key}": {json.dumps(value)}}}'
+
+
+def typed(kind: str, value: Any) -> str:
+    return json.dumps({"type": kind, "value": value})
 
 
 class Describer:
-    """For one argument or result."""
-
-    __slots__ = ("_items_left", "_on_tensor", "_tensors")
-
-    def __init__(self, tensors: Tensors, on_tensor: Callable[[Any, Keys], Value]) -> None:
+    def __init__(self, tensors: Tensors, on_tensor: Callable[[Any, Keys], str], *, only_tensors: bool = False) -> None:
+        """With `only_tensors`, all else but the containers becomes null."""
         self._tensors = tensors
+        self._tensor_types = tensors.types
         self._on_tensor = on_tensor
-        self._items_left = MAX_ITEMS
+        self._only_tensors = only_tensors
+        self._items_left = 0
 
-    def describe(self, value: Any, path: Keys = ()) -> Any:
+    def describe(self, value: Any, path: Keys = ()) -> str:
+        self._items_left = MAX_ITEMS
+        return self._any(value, path)
+
+    def _any(self, value: Any, path: Keys) -> str:
         kind = type(value)
-        self._items_left -= 1
-        if value is None or self._items_left < 0 or len(path) > MAX_DEPTH:
-            return None
-        if kind in _SCALARS:
-            return {"type": _SCALARS[kind], "value": value}
-        if isinstance(value, self._tensors.types):
-            return self._on_tensor(value, path)
         if kind is tuple or kind is list:
             return self._sequence(value, path)
         if kind is dict:
-            return self._mapping(value, path)
-        return self._tensors.describe_other(value, lambda part: self.describe(part, path)) or self._rarer(value, path)
+            return self._mapping(value, path) if value else "{}"
+        if value is None:
+            return NULL
+        if self._only_tensors:
+            return self._on_tensor(value, path) if isinstance(value, self._tensor_types) else self._other(value, path)
+        if kind is int or (kind is float and math.isfinite(value)):
+            return f'{{"type": "{kind.__name__}", "value": {value!r}}}'
+        if isinstance(value, self._tensor_types):
+            return self._on_tensor(value, path)
+        own = _scalar(value) or self._tensors.describe_other(value, lambda part: self._any(part, path))
+        return own or self._other(value, path)
 
-    def _sequence(self, items: Any, path: Keys) -> Any:
-        if len(items) > self._items_left or (len(items) > MAX_SCALARS and isinstance(items[0], int | float | str)):
-            return None
-        return [self.describe(item, (*path, index)) for index, item in enumerate(items)]
+    def _has_room(self, count: int, path: Keys) -> bool:
+        fits = count <= self._items_left and len(path) <= MAX_DEPTH
+        self._items_left -= count * fits
+        return fits
 
-    def _mapping(self, items: Mapping[Any, Any], path: Keys) -> Any:
-        if len(items) > self._items_left:
-            return None
-        return {str(key): self.describe(item, (*path, key)) for key, item in items.items()}
+    def _sequence(self, items: Any, path: Keys) -> str:
+        count = len(items)
+        if (count > MAX_SCALARS and isinstance(items[0], int | float | str)) or not self._has_room(count, path):
+            return NULL
+        return "[" + ", ".join([self._any(item, (*path, index)) for index, item in enumerate(items)]) + "]"
 
-    def _rarer(self, value: Any, path: Keys) -> Any:
-        if isinstance(value, str):
-            return {"type": "str", "value": value[:MAX_TEXT]}
-        if isinstance(value, np.number | np.bool_):
-            return {"type": type(value).__name__, "value": _plain(value)}
-        if isinstance(value, complex):
-            return {"type": "complex", "value": str(value)}
-        if isinstance(value, slice):
-            return {"type": "slice", "value": [_plain(part) for part in (value.start, value.stop, value.step)]}
-        if value is Ellipsis:
-            return {"type": "ellipsis", "value": "..."}
+    def _mapping(self, items: Mapping[Any, Any], path: Keys) -> str:
+        if not self._has_room(len(items), path):
+            return NULL
+        return object_text({str(key): self._any(item, (*path, key)) for key, item in items.items()})
+
+    def _other(self, value: Any, path: Keys) -> str:
         if isinstance(value, tuple | list):
-            fields = getattr(value, "_fields", ())
-            return (
-                self._mapping(dict(zip(fields, value, strict=False)), path) if fields else self._sequence(value, path)
-            )
+            names = getattr(value, "_fields", ())
+            return self._mapping(dict(zip(names, value, strict=False)), path) if names else self._sequence(value, path)
         if isinstance(value, Mapping):
             return self._mapping(value, path)
         if dataclasses.is_dataclass(value) and not isinstance(value, type):
             return self._mapping({f.name: getattr(value, f.name, None) for f in dataclasses.fields(value)}, path)
-        return None
+        return NULL
+
+
+def _scalar(value: Any) -> str | None:
+    if isinstance(value, str):
+        return typed("str", value[:MAX_TEXT])
+    if isinstance(value, bool | float | np.number | np.bool_):
+        return typed(type(value).__name__, _plain(value))
+    if isinstance(value, complex):
+        return typed("complex", str(value))
+    if isinstance(value, slice):
+        return typed("slice", [_plain(part) for part in (value.start, value.stop, value.step)])
+    return typed("ellipsis", "...") if value is Ellipsis else None
 
 
 def _plain(number: Any) -> Any:
     """None for a tensor, whose value may be on a device."""
     number = number.item() if isinstance(number, np.generic) else number
-    return number if type(number) in _SCALARS else None
+    return number if isinstance(number, int | float) else None

@@ -6,16 +6,16 @@ import json
 import os
 import time
 from collections.abc import Sequence
+from json.encoder import encode_basestring_ascii as quoted
 from pathlib import Path
 from typing import Any
 
-from monitor.records.dump import FORMAT_VERSION, Entry
+from monitor.records.dump import FORMAT_VERSION
 from monitor.records.json_file import replace_text
 
 _REWRITE_SHARE = 0.01
 """Of the time, what may go into rewriting the stacks and the tree while the step runs."""
-
-_encode = json.JSONEncoder(check_circular=False).encode
+_REWRITE_SECONDS = 1.0
 
 
 class _GrowingJson:
@@ -24,17 +24,17 @@ class _GrowingJson:
     def __init__(self, path: Path, header: dict[str, Any]) -> None:
         self._file = path.open("wb", buffering=0)
         self._closing = b""
-        self._separator = b"\n"
+        self._separator = "\n"
         self.size = 0
-        self._append(_encode(header)[:-1].encode() + b', "data": {')
+        self._append(json.dumps(header)[:-1].encode() + b', "data": {')
 
-    def add(self, name: str, content: Any) -> None:
-        self._append(b"%b%b: %b" % (self._separator, _encode(name).encode(), _encode(content).encode()))
-        self._separator = b",\n"
+    def add(self, name: str, text: str) -> None:
+        self._append(f"{self._separator}{quoted(name)}: {text}".encode())
+        self._separator = ",\n"
 
     def end_with(self, footer: dict[str, Any]) -> None:
         # Never shorter than the text that it replaces, so that no truncation has to follow the write.
-        self._closing = f"\n}}, {_encode(footer)[1:]}".encode().ljust(len(self._closing) - 1) + b"\n"
+        self._closing = f"\n}}, {json.dumps(footer)[1:]}".encode().ljust(len(self._closing) - 1) + b"\n"
         self._append(b"")
 
     def close(self) -> None:
@@ -67,6 +67,7 @@ class DumpWriter:
         self._stacks: list[Sequence[str]] = []
         """Keeps their ids in use."""
         self._parents: dict[str, str | None] = {}
+        self._side_files_behind = self._has_side_files
         self._side_size = 0
         self._rewrite_at = 0.0
         self._gaps: list[str] = []
@@ -80,19 +81,20 @@ class DumpWriter:
     def size(self) -> int:
         return self._entries.size + self._side_size
 
-    def add(self, entry: Entry, *, with_stack: bool) -> None:
-        """An entry with no content goes into the tree and the stacks only. Equal stacks should be one object."""
-        if entry.content is not None:
-            self._entries.add(entry.name, entry.content)
+    def add(self, name: str, text: str | None, parent: str | None, frames: Sequence[str] | None) -> None:
+        """An entry with no text goes into the tree and the stacks only. Equal stacks should be one object."""
+        if text is not None:
+            self._entries.add(name, text)
         if not self._has_side_files:
             return
         if self._has_tree:
-            self._parents[entry.name] = entry.parent
-        if with_stack:
-            if id(entry.frames) not in self._names_by_stack:
-                self._stacks.append(entry.frames)
-                self._names_by_stack[id(entry.frames)] = ([], _encode(entry.frames))
-            self._names_by_stack[id(entry.frames)][0].append(entry.name)
+            self._parents[name] = parent
+        if frames is not None:
+            if id(frames) not in self._names_by_stack:
+                self._stacks.append(frames)
+                self._names_by_stack[id(frames)] = ([], json.dumps(frames))
+            self._names_by_stack[id(frames)][0].append(name)
+        self._side_files_behind = True
         if time.monotonic() > self._rewrite_at:
             self.write_side_files()
 
@@ -108,16 +110,16 @@ class DumpWriter:
             self._entries.end_with({"gaps": self._gaps, "complete": complete})
 
     def write_side_files(self) -> None:
-        if not self._has_side_files:
+        if not self._side_files_behind:
             return
         started = time.monotonic()
         groups = enumerate(self._names_by_stack.values())
-        stacks = ",\n".join(f'"{index}": [{_encode(names)}, {frames}]' for index, (names, frames) in groups)
+        stacks = ",\n".join(f'"{index}": [{json.dumps(names)}, {frames}]' for index, (names, frames) in groups)
         tree = json.dumps(self._parents, separators=(",\n", ": "))
         replace_text(self.directory / "stack.json", f"{{\n{stacks}\n}}\n")
         replace_text(self.directory / "construct.json", tree + "\n")
-        self._side_size = len(stacks) + len(tree)
-        self._rewrite_at = started + (time.monotonic() - started) / _REWRITE_SHARE
+        self._side_files_behind, self._side_size = False, len(stacks) + len(tree)
+        self._rewrite_at = started + max((time.monotonic() - started) / _REWRITE_SHARE, _REWRITE_SECONDS)
 
     def close(self) -> None:
         self._entries.close()

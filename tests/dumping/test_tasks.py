@@ -158,7 +158,7 @@ def test_grad_probe(dumping, level):
     options = {"grad_level": level, "bounds": [-0.01, 0, 0.01], "param_list": ["0.weight", "2.bias"]}
     model, other = mlp(), mlp()
     optimizers = [sgd(model[0]), sgd(other), sgd(model[2])]
-    dumping.debugger("grad_probe", "L1", options, step=[1]).monitor(model)
+    dumping.debugger("grad_probe", "L1", options, step=[1]).monitor(nn.Sequential(*model))
     for step in range(3):
         model.zero_grad()
         model(torch.randn(5, 8)).square().mean().backward()

@@ -42,16 +42,16 @@ def caller_of(frame: FrameType) -> FrameType:
     """The frame that made the call, past those that only bring it to a mode."""
     while frame.f_back is not None:
         code = frame.f_code
-        path = code.co_filename
-        if not (
-            path.startswith(OWN_DIRECTORY)
-            or path in _PLUMBING
-            or code.co_name == "__torch_function__"
-            or path.endswith("typing_extensions.py")  # a deprecated name
-        ):
+        if not (_is_plumbing(code.co_filename) or code.co_name == "__torch_function__"):
             break
         frame = frame.f_back
     return frame
+
+
+@lru_cache(maxsize=4096)
+def _is_plumbing(path: str) -> bool:
+    # typing_extensions wraps the deprecated names.
+    return path.startswith(OWN_DIRECTORY) or path in _PLUMBING or path.endswith("typing_extensions.py")
 
 
 def label_at(api: Api, caller: FrameType) -> str:

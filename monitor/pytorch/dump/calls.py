@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from monitor.pytorch.dump.tensors import Unread
 from monitor.pytorch.nested import tensors_in
 
 _LEAST_RISK = {"ALL": 0, "FOCUS": 1, "CORE": 2}
+_SEQUENCES = (tuple, list)
 _CASTS = ("Tensor.to", "Tensor.type", "Tensor.type_as")
 
 
@@ -42,7 +44,7 @@ class Running:
 
 
 def as_outputs(result: Any) -> list[Any]:
-    return list(result) if isinstance(result, tuple | list) else [result]
+    return list(result) if isinstance(result, _SEQUENCES) else [result]
 
 
 class ApiCalls:
@@ -87,7 +89,7 @@ class ApiCalls:
         self._context.tensors.memo.forget(running.written())
         if (call := running.call) is not None:
             if call.content is not None:
-                call.content.update(output=[], raised=error.__name__)
+                call.content.update(output="[]", raised=json.dumps(error.__name__))
             self._collector.end(call)
 
     def _end(self, running: Running, result: Any) -> None:

@@ -41,6 +41,7 @@ class GradProbe:
         self.step = step
         self._settings, self._options, self._root, self._budget = settings, options, root, budget
         self._models = [weakref.ref(model) for model in models]
+        self._parameters = weakref.WeakValueDictionary(names)
         self._stepped: set[int] = set()
         self._writer: GradProbeWriter | None = None
         self._meter = Meter(0.0, lambda _tensor: None)
@@ -76,11 +77,13 @@ class GradProbe:
             self._record(optimizer)
 
     def _record(self, optimizer: Any) -> None:
-        models = [model for reference in self._models if (model := reference()) is not None]
-        if self._closed or not models:
+        if self._closed:
             return
+        models = [model for reference in self._models if (model := reference()) is not None]
+        if len(models) == len(self._models):  # a wrapper that was made only for us is gone
+            self._parameters = weakref.WeakValueDictionary(_named_parameters(models))
         held = set(parameter_ids(optimizer))
-        parameters = {name: value for name, value in _named_parameters(models).items() if id(value) in held}
+        parameters = {name: value for name, value in self._parameters.items() if id(value) in held}
         if not parameters or any(isinstance(inner, torch.optim.Optimizer) for inner in vars(optimizer).values()):
             return  # another model's, or a wrapper whose inner optimizer will step too
         if id(optimizer) in self._stepped:

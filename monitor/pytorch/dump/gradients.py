@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from monitor.dumping.collector import Call, Collector
+from monitor.dumping.values import NULL
 from monitor.pytorch.dump.routes import Port, Route
 from monitor.pytorch.hooks import Hook
 
@@ -41,6 +42,7 @@ class _Open:
     call: Call
     thread: int
     nodes_left: int
+    sides: dict[str, list[str]]
     arrived: set[int] = field(default_factory=set)
     sums: dict[int, Tensor] = field(default_factory=dict)
 
@@ -105,12 +107,11 @@ class BackwardEntries:
         if done := [other for other, state in opened.items() if other.first_node > number and state.thread == thread]:
             self._close(opened, done)
         state = opened.get(tap) or self._begin(opened, tap, thread)
-        call = state.call
-        if call.content is not None:
+        if state.call.content is not None:
             for port in arriving:
                 if port.slot not in state.arrived and (gradient := _at(port, given)) is not None:
                     state.arrived.add(port.slot)
-                    self._read(call, "input", port.slot, gradient)
+                    self._read(state, "input", port.slot, gradient)
                     if self.on_gradients:
                         self.on_gradients(tap.forward, port.slot, gradient)
             for port in leaving:
@@ -120,7 +121,7 @@ class BackwardEntries:
                     earlier = state.sums.get(port.slot)
                     state.sums[port.slot] = gradient.detach() if earlier is None else earlier + gradient.detach()
                 else:
-                    self._read(call, "output", port.slot, gradient)
+                    self._read(state, "output", port.slot, gradient)
         state.nodes_left -= 1
         if not state.nodes_left:
             self._close(opened, [tap])
@@ -131,25 +132,27 @@ class BackwardEntries:
     def _begin(self, opened: dict[_Tap, _Open], tap: _Tap, thread: int) -> _Open:
         call, chosen = self._collector.begin_backward(tap.forward, tap.backwards), self._collector.filter
         tap.backwards += 1
-        if call.content is not None:
-            if chosen.input:
-                call.content["input"] = [None] * tap.route.inputs
-            if chosen.output:
-                call.content["output"] = [None] * tap.route.outputs
-            if tap.route.composite:
-                call.content["composite"] = True
-        state = opened[tap] = _Open(call, thread, tap.nodes)
+        state = opened[tap] = _Open(call, thread, tap.nodes, {})
+        if chosen.input:
+            state.sides["input"] = [NULL] * tap.route.inputs
+        if chosen.output:
+            state.sides["output"] = [NULL] * tap.route.outputs
         return state
 
-    def _read(self, call: Call, side: str, slot: int, gradient: Tensor) -> None:
-        if side in call.content:
-            call.content[side][slot] = self._collector.describe(call, gradient, (side, slot), may_change=True)
+    def _read(self, state: _Open, side: str, slot: int, gradient: Tensor) -> None:
+        if side in state.sides:
+            state.sides[side][slot] = self._collector.describe(state.call, gradient, (side, slot), may_change=True)
 
     def _close(self, opened: dict[_Tap, _Open], taps: list[_Tap]) -> None:
         for tap in sorted(taps, key=lambda tap: (-tap.first_node, tap.order)):
             state = opened.pop(tap)
             for slot, total in state.sums.items():
-                self._read(state.call, "output", slot, total)
+                self._read(state, "output", slot, total)
+            if (content := state.call.content) is not None:
+                for side, slots in state.sides.items():
+                    content[side] = f"[{', '.join(slots)}]"
+                if tap.route.composite:
+                    content["composite"] = "true"
             self._collector.end(state.call)
 
     def _parameter_gradient(self, forward: Call, name: str, count: int, gradient: Tensor | None) -> None:
@@ -158,7 +161,7 @@ class BackwardEntries:
             calls[forward.label] = collector.begin_parameter_gradients(forward)
         call = calls[forward.label]
         if call.content is not None:
-            call.content[name] = [collector.describe(call, gradient, (name,), may_change=True)]
+            call.content[name] = f"[{collector.describe(call, gradient, (name,), may_change=True)}]"
             if len(call.content) == count:
                 collector.end(calls.pop(forward.label))
 

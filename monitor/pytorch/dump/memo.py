@@ -1,6 +1,6 @@
-"""Remembers readings, since one call's output is the next one's input, and a view has its base's statistics.
+"""Remembers statistics, since one call's output is the next one's input, and a view has those of its base.
 
-A reading is reused only while the same tensor owns the memory, its version has not moved, and no call that may write
+They are reused only while the same tensor owns the memory, its version has not moved, and no call that may write
 without moving a version has been given any tensor on that memory.
 """
 
@@ -10,65 +10,69 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch._C import _has_storage
 
+from monitor.dumping.values import NO_STATISTICS, statistics_text
 from monitor.pytorch.backward import in_backward, inside_custom_function
 from monitor.pytorch.measure import Meter, readable
 from monitor.recording.readings import Reading
 
-_PLAIN = (Tensor, torch.nn.Parameter)
+Statistics = str | Reading
+"""As text, or still on a device."""
 
 
 def _memory(tensor: Tensor) -> int:
-    """The address of its storage; 0 for a tensor that is never remembered."""
-    if type(tensor) not in _PLAIN or tensor.layout is not torch.strided or tensor.is_nested or tensor.is_meta:
+    """The address of its storage; 0 for a tensor that has none."""
+    try:
+        address = tensor.data_ptr() if type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ else 0
+    except RuntimeError:
         return 0
-    return tensor.data_ptr() - int(tensor.storage_offset()) * tensor.itemsize if _has_storage(tensor) else 0
+    return address and address - tensor.storage_offset() * tensor.itemsize  # type: ignore[return-value]
 
 
-def _extent(tensor: Tensor) -> tuple[int, ...]:
-    """Strides and sizes in turn, in a form that is the same for all views of the same elements."""
-    if tensor.is_contiguous():
-        return 1, tensor.numel()
+def _extent(tensor: Tensor) -> Any:
+    """The same for all views of the same elements: their count if they are adjacent, else strides and sizes."""
     axes: list[int] = []
     for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
         if axes and stride == axes[-2] * axes[-1]:
             axes[-1] *= size
         elif size > 1:
             axes += (stride, size)
-    return tuple(axes)
+    return axes[1] if len(axes) == 2 and axes[0] == 1 else tuple(axes)
 
 
 class Memo:
     def __init__(self, meter: Meter) -> None:
         self._meter = meter
-        self._known: dict[int, tuple[weakref.ref[Tensor], int, dict[Any, Reading]]] = {}
+        self._known: dict[int, tuple[weakref.ref[Tensor], int, dict[Any, Statistics]]] = {}
         self._exposed: set[int] = set()
 
-    def measure(self, tensor: Tensor) -> Reading | None:
-        memory = _memory(tensor)
-        if memory <= 0:
-            return self._meter.measure(tensor) if readable(tensor) else None
-        if tensor.is_inference() or tensor.is_neg() or memory in self._exposed:
-            return self._meter.measure(tensor)
+    def statistics(self, tensor: Tensor, owner: Tensor) -> Statistics:
+        """For a tensor of no subclass, and not nested. `owner` is its base, or itself."""
+        try:
+            address, version, offset = tensor.data_ptr(), tensor._version, tensor.storage_offset()
+        except RuntimeError:  # it is sparse or batched, or made for inference
+            return self.measure(tensor)
+        memory: Any = address - offset * tensor.itemsize if offset else address
+        if not address or memory in self._exposed or tensor.is_neg():
+            return self.measure(tensor)
         if inside_custom_function():  # where extensions write to memory directly
             self._known.pop(memory, None)
-            return self._meter.measure(tensor)
-        owner, version = tensor._base, tensor._version
-        owner = tensor if owner is None else owner
+            return self.measure(tensor)
         known = self._known.get(memory)
-        if known is None or known[0]() is not owner or known[1] != version:
+        if known is None or known[1] != version or known[0]() is not owner:
             # Memory that NumPy or another process shares cannot be resized. To ask would cost a gradient its
             # accumulation in place.
             if not (in_backward() or tensor.untyped_storage().resizable()):
-                return self._meter.measure(tensor)
+                return self.measure(tensor)
             known = self._known[memory] = (weakref.ref(owner), version, {})
-        key = (tensor.storage_offset(), _extent(tensor), tensor.dtype)
-        if (reading := known[2].get(key)) is None and (reading := self._meter.measure(tensor)) is not None:
-            known[2][key] = reading
-        return reading
+        key = (offset, tensor.numel() if tensor.is_contiguous() else _extent(tensor), tensor.dtype, not tensor.ndim)
+        if (found := known[2].get(key)) is None:
+            found = known[2][key] = self._text(tensor)
+        return found
+
+    def measure(self, tensor: Tensor) -> Statistics:
+        return self._text(tensor) if readable(tensor) else NO_STATISTICS
 
     def forget(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:
@@ -80,3 +84,9 @@ class Memo:
 
     def clear(self) -> None:
         self._known.clear()
+
+    def _text(self, tensor: Tensor) -> Statistics:
+        reading = self._meter.measure(tensor) if tensor.numel() else None
+        if reading is None:
+            return NO_STATISTICS
+        return statistics_text(reading, is_scalar=not reading.shape) if reading.source.ready() else reading

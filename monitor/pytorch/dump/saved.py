@@ -11,15 +11,18 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from monitor.dumping.collector import Call
-from monitor.dumping.values import Describer, Keys
+from monitor.dumping.values import NULL, Describer, Keys
 from monitor.pytorch.dump.context import Context
+
+_SLOT = "\1"  # JSON text never holds one
 
 
 @dataclass(eq=False)
 class _Gradients:
     call: Call
-    slots: dict[Keys, dict[str, Any]] = field(default_factory=dict)
-    """Of the tensors whose gradients are still to come, their places in the entry."""
+    template: str = ""
+    """The entry's text, with a `_SLOT` for each tensor that needs a gradient."""
+    slots: list[str | None] = field(default_factory=list)
     handles: list[RemovableHandle] = field(default_factory=list)
 
 
@@ -45,39 +48,31 @@ class SavedValues:
             collector.end(call)
         if with_gradients and collector.filter.backward:
             gradients = _Gradients(collector.begin_saved(f"{name}_grad", number, stack))
-            gradients.call.content = Describer(self._context.tensors, partial(self._hook, gradients)).describe(variable)
+            shape_only = Describer(self._context.tensors, partial(self._hook, gradients), only_tensors=True)
+            gradients.template = shape_only.describe(variable)
             self._waiting.append(gradients)
 
-    def _hook(self, gradients: _Gradients, tensor: Any, path: Keys) -> dict[str, Any]:
-        slot: dict[str, Any] = {"type": "pending"}
-        if isinstance(tensor, Tensor) and tensor.requires_grad:
-            gradients.slots[path] = slot
-            hook: Any = partial(self._on_gradient, gradients, path)
-            hook.__torch_unserializable__ = True
-            gradients.handles.append(tensor.register_hook(hook))
-        return slot
+    def _hook(self, gradients: _Gradients, tensor: Any, path: Keys) -> str:
+        if not (isinstance(tensor, Tensor) and tensor.requires_grad):
+            return NULL
+        hook: Any = partial(self._on_gradient, gradients, len(gradients.slots), path)
+        hook.__torch_unserializable__ = True
+        gradients.handles.append(tensor.register_hook(hook))
+        gradients.slots.append(None)
+        return _SLOT
 
-    def _arrive(self, gradients: _Gradients, path: Keys, gradient: Tensor | None) -> None:
-        if gradient is not None and (slot := gradients.slots.pop(path, None)) is not None:
+    def _arrive(self, gradients: _Gradients, slot: int, path: Keys, gradient: Tensor | None) -> None:
+        if gradient is not None and gradients.slots[slot] is None:
             self._context.tensors.memo.clear()
-            slot["gradient"] = self._collector.describe(gradients.call, gradient, path)
-            if not gradients.slots:
+            gradients.slots[slot] = self._collector.describe(gradients.call, gradient, path)
+            if all(gradients.slots):
                 self._end(gradients)
 
     def _end(self, gradients: _Gradients) -> None:
         self._waiting.remove(gradients)
-        gradients.slots.clear()
         for handle in gradients.handles:
             handle.remove()
-        gradients.call.content = _gradients_only(gradients.call.content)
+        start, *rest = gradients.template.split(_SLOT)
+        filled = (f"{text or NULL}{after}" for text, after in zip(gradients.slots, rest, strict=True))
+        gradients.call.content = start + "".join(filled)
         self._collector.end(gradients.call)
-
-
-def _gradients_only(value: Any) -> Any:
-    if isinstance(value, list):
-        return list(map(_gradients_only, value))
-    if not isinstance(value, dict):
-        return None
-    if isinstance(value.get("type"), str):
-        return value.get("gradient")
-    return {key: _gradients_only(item) for key, item in value.items()}

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import hashlib
+import json
 import warnings
 from collections.abc import Callable
-from functools import cache
+from json.encoder import encode_basestring_ascii as quoted
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,13 +16,13 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn import Parameter
 
-from monitor.dumping.values import Value
+from monitor.dumping.values import NO_STATISTICS, Late, tensor_head, typed
 from monitor.pytorch.dump.checksums import checksum
-from monitor.pytorch.dump.memo import Memo
+from monitor.pytorch.dump.memo import Memo, Statistics
 from monitor.pytorch.measure import Meter, readable
-from monitor.recording.readings import Reading
 
-_dtype_text = cache(str)
+_TYPE = "torch.Tensor"
+_TAILS = (', "requires_grad": false}', ', "requires_grad": true}')
 
 
 class Unread(NamedTuple):
@@ -41,19 +42,25 @@ class TorchTensors:
         self.memo = Memo(self._meter)
         self.parameter_names: dict[int, str] = {}
 
-    def describe(self, tensor: Any) -> tuple[Value, Reading | None]:
+    def describe(self, tensor: Any) -> str | Late:
         kind = type(tensor)
-        if kind is not Tensor and kind is not Parameter:
-            return self._describe_rarer(tensor)
-        return self._describe(tensor, read=True)
+        if (kind is not Tensor and kind is not Parameter) or tensor.is_nested or not self._is_usual(tensor):
+            return self._describe_any(tensor)
+        owner = tensor._base
+        owner = tensor if owner is None else owner
+        tail = _TAILS[tensor.requires_grad]
+        if type(owner) is Parameter:
+            tail = f', "parameter": {quoted(self.parameter_names.get(id(owner), ""))}{tail}'
+        head, statistics = tensor_head(_TYPE, tensor.dtype, tensor.shape), self.memo.statistics(tensor, owner)
+        return head + statistics + tail if isinstance(statistics, str) else Late(head, statistics, tail)
 
-    def describe_other(self, value: Any, describe: Callable[[Any], Any]) -> Value | None:
+    def describe_other(self, value: Any, describe: Callable[[Any], str]) -> str | None:
         if isinstance(value, torch.Size):
-            return {"type": "torch.Size", "value": [size if type(size) is int else None for size in value]}
+            return typed("torch.Size", [size if type(size) is int else None for size in value])
         if isinstance(value, torch.dtype | torch.device | torch.layout):
-            return {"type": f"torch.{type(value).__name__}", "value": str(value)}
+            return typed(f"torch.{type(value).__name__}", str(value))
         if isinstance(value, torch.memory_format):
-            return {"type": "torch.memory_format", "format": str(value).removeprefix("torch.")}
+            return json.dumps({"type": "torch.memory_format", "format": str(value).removeprefix("torch.")})
         return _describe_distributed(value, describe) if dist.is_available() else None
 
     def hold(self, tensor: Any, *, copy: bool) -> Tensor | None:
@@ -75,45 +82,39 @@ class TorchTensors:
     def send(self) -> None:
         self._meter.send()
 
-    def _describe(self, tensor: Tensor, *, read: bool) -> tuple[Value, Reading | None]:
-        value: Value = {
-            "type": "torch.Tensor",
-            "dtype": _dtype_text(tensor.dtype),
-            "shape": [tensor.numel()] if tensor.is_nested else list(tensor.shape),
-            "Max": None,
-            "Min": None,
-            "Mean": None,
-            "Norm": None,
-            "requires_grad": tensor.requires_grad,
-        }
-        owner = tensor if tensor._base is None else tensor._base
-        if type(owner) is not Tensor and isinstance(owner, Parameter):
-            value["parameter"] = self.parameter_names.get(id(owner), "")
-        if not read or (tensor.is_cuda and torch.cuda.is_current_stream_capturing()):
-            return value, None
-        if self._summary_mode != "statistics" and readable(tensor) and not tensor.is_nested:
-            value["md5"] = checksum(tensor, self._summary_mode)
-        return value, self.memo.measure(tensor) if tensor.numel() and self._summary_mode != "xor" else None
+    def _is_usual(self, tensor: Tensor) -> bool:
+        return self._summary_mode == "statistics" and not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 
-    def _describe_rarer(self, tensor: Any) -> tuple[Value, Reading | None]:
-        if isinstance(tensor, Unread):
-            return self._describe(getattr(tensor.tensor, "_local_tensor", tensor.tensor), read=False)
+    def _describe_any(self, given: Any) -> str | Late:
+        is_read = not isinstance(given, Unread)
+        tensor = given if is_read else given.tensor
         if isinstance(tensor, np.ndarray):
-            elements = _from_numpy(tensor)
-            value, reading = self._describe(torch.empty(0) if elements is None else elements, read=True)
-            del value["requires_grad"]
-            value.update(type="numpy.ndarray", dtype=str(tensor.dtype), shape=list(tensor.shape))
-            return value, reading
+            return self._with_statistics(
+                tensor_head("numpy.ndarray", tensor.dtype, tensor.shape), _from_numpy(tensor), {}
+            )
+        kind, members = _TYPE, dict[str, Any](requires_grad=tensor.requires_grad)
         if torch.nn.parameter.is_lazy(tensor):
-            return self._describe(torch.empty(0, dtype=tensor.dtype), read=False)
-        if not hasattr(tensor, "_local_tensor"):
-            return self._describe(tensor, read=True)
-        value, reading = self._describe(tensor._local_tensor, read=True)
-        value.update(type="torch.distributed.tensor.DTensor", requires_grad=tensor.requires_grad)
-        value.update(device_mesh=tensor.device_mesh.mesh.tolist(), placements=list(map(_placement, tensor.placements)))
-        if isinstance(tensor, Parameter):
-            value["parameter"] = self.parameter_names.get(id(tensor), "")
-        return value, reading
+            return self._with_statistics(tensor_head(kind, tensor.dtype, (0,)), None, members)
+        if isinstance(owner := tensor if tensor._base is None else tensor._base, Parameter):
+            members["parameter"] = self.parameter_names.get(id(owner), "")
+        if hasattr(tensor, "_local_tensor"):
+            members.update(
+                device_mesh=tensor.device_mesh.mesh.tolist(), placements=[*map(_placement, tensor.placements)]
+            )
+            kind, tensor = "torch.distributed.tensor.DTensor", tensor._local_tensor
+        shape = (tensor.numel(),) if tensor.is_nested else tuple(map(int, tensor.shape))
+        is_read = is_read and not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+        return self._with_statistics(tensor_head(kind, tensor.dtype, shape), tensor if is_read else None, members)
+
+    def _with_statistics(self, head: str, elements: Tensor | None, members: dict[str, Any]) -> str | Late:
+        statistics: Statistics = NO_STATISTICS
+        if elements is not None and readable(elements):
+            if self._summary_mode != "statistics" and not elements.is_nested:
+                members["md5"] = checksum(elements, self._summary_mode)
+            if self._summary_mode != "xor":
+                statistics = self.memo.measure(elements)
+        tail = f", {json.dumps(members)[1:]}" if members else "}"
+        return head + statistics + tail if isinstance(statistics, str) else Late(head, statistics, tail)
 
 
 def _from_numpy(array: Any) -> Tensor | None:
@@ -125,29 +126,24 @@ def _from_numpy(array: Any) -> Tensor | None:
         return None
 
 
-def _placement(placement: Any) -> Value:
+def _placement(placement: Any) -> dict[str, Any]:
     details = {key: getattr(placement, key) for key in ("dim", "reduce_op") if hasattr(placement, key)}
     return {type(placement).__name__: details}
 
 
-def _describe_distributed(value: Any, describe: Callable[[Any], Any]) -> Value | None:
+def _describe_distributed(value: Any, describe: Callable[[Any], str]) -> str | None:
     if isinstance(value, dist.ProcessGroup):
-        return {"type": "torch.ProcessGroup", **_group(value)}
+        return json.dumps({"type": "torch.ProcessGroup", **_group(value)})
     if type(value) in (dist.ReduceOp, dist.ReduceOp.RedOpType):
-        return {"type": "torch.distributed.ReduceOp", "value": f"RedOpType.{getattr(value, 'op', value).name}"}
+        return typed("torch.distributed.ReduceOp", f"RedOpType.{getattr(value, 'op', value).name}")
     if isinstance(value, dist.P2POp):
-        return {
-            "class_type": "torch.distributed.P2POp",
-            "tensor": describe(value.tensor),
-            "op": value.op.__name__,
-            "peer": value.peer,
-            "tag": value.tag,
-            "group_id": _group(value.group)["group_id"],
-        }
+        facts = {"class_type": "torch.distributed.P2POp", "op": value.op.__name__, "peer": value.peer, "tag": value.tag}
+        facts["group_id"] = _group(value.group)["group_id"]
+        return f'{json.dumps(facts)[:-1]}, "tensor": {describe(value.tensor)}}}'
     return None
 
 
-def _group(group: Any) -> Value:
+def _group(group: Any) -> dict[str, Any]:
     """The id is the same on every member, and in every run."""
     try:
         ranks = dist.get_process_group_ranks(group)

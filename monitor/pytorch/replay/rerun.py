@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -43,7 +44,8 @@ class Outcome:
         writer = DumpWriter(directory, header)
         try:
             for entry in self.entries:
-                writer.add(entry, with_stack=EntryName.parse(entry.name).direction == "forward")
+                frames = entry.frames if EntryName.parse(entry.name).direction == "forward" else None
+                writer.add(entry.name, json.dumps(entry.content), entry.parent, frames)
             writer.mark(complete=True)
         finally:
             writer.close()
