@@ -1,7 +1,7 @@
 """The cost of a statistics dump at level mix, on the overhead benchmark's GPT-2, beside msprobe's.
 
 Each job has a process of its own, since msprobe patches torch for the whole process. They take steps in turn. A dumped
-step is timed from `start` to `step`, so it includes the optimizer's calls and all writing.
+step is timed from `start` to `step`, so it includes all writing.
 """
 
 import argparse
@@ -19,11 +19,13 @@ WARM_UP = 3
 JOBS = {
     "plain": None,
     "plain again": None,
-    "TrainerMon": ("monitor", {}),
-    "TrainerMon, FOCUS": ("monitor", {"risk_level": "FOCUS"}),
-    "TrainerMon, other step": ("monitor", {"step": [10**9]}),
-    "msprobe": ("msprobe.pytorch", {}),
+    "TrainerMon": ("monitor", {}, True),
+    "TrainerMon, no optimizer": ("monitor", {}, False),
+    "TrainerMon, other step": ("monitor", {"step": [10**9]}, True),
+    "msprobe": ("msprobe.pytorch", {}, True),
+    "msprobe, no optimizer": ("msprobe.pytorch", {}, False),
 }
+"""The package, additions to the config, and whether the optimizer's calls are dumped too."""
 
 
 def serve(tool, directory, pipe):
@@ -40,6 +42,8 @@ def serve(tool, directory, pipe):
             json.dumps({"task": "statistics", "level": "mix", "dump_path": f"{directory}/dump"} | tool[1])
         )
         debugger = importlib.import_module(tool[0]).PrecisionDebugger(str(config))
+        if not tool[2]:
+            job.optimizer.register_step_pre_hook(lambda *_: debugger.stop())
     while (seed := pipe.recv()) is not None:
         tokens = torch.randint(4096, (8, 256), generator=torch.Generator().manual_seed(seed))
         start = time.perf_counter()
@@ -47,7 +51,8 @@ def serve(tool, directory, pipe):
             debugger.start(job.model)
         job.step(tokens)
         if debugger:
-            debugger.stop()
+            if tool[2]:
+                debugger.stop()
             debugger.step()
         pipe.send((time.perf_counter() - start, job.losses[-1]))
 
@@ -64,7 +69,7 @@ def main():
     jobs = dict(JOBS)
     if importlib.util.find_spec("msprobe") is None:
         print("msprobe is left out: pip install mindstudio-probe")
-        del jobs["msprobe"]
+        jobs = {name: tool for name, tool in jobs.items() if "msprobe" not in name}
     spawn = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as root:
         pipes, processes, results = {}, [], {name: [] for name in jobs}
@@ -86,14 +91,16 @@ def main():
             process.join()
         entries = {name: entries_in(directory) for name, directory in directories.items()}
     seconds = {name: [taken for taken, _ in turns[WARM_UP:]] for name, turns in results.items()}
+    losses = {name: [loss for _, loss in turns] for name, turns in results.items()}
     plain = [(one + other) / 2 for one, other in zip(seconds["plain"], seconds["plain again"], strict=True)]
     print(f"{steps} steps of {1000 * statistics.mean(plain):.0f} ms")
-    print(f"{'':24}{'total':>8}{'median':>8}{'entries':>9}  losses")
+    print(f"{'':26}{'total':>8}{'median':>8}{'entries':>9}  losses")
     for name, own in seconds.items():
         median = statistics.median(taken / base for taken, base in zip(own, plain, strict=True))
-        same = [loss for _, loss in results[name]] == [loss for _, loss in results["plain"]]
+        # Now and then two plain processes differ from each other.
+        twin = next(other for other in losses if losses[other] == losses[name])
         ratios = f"{sum(own) / sum(plain):7.3f}x{median:7.3f}x"
-        print(f"{name:24}{ratios}{entries[name]:9}  {'identical' if same else 'differ'}")
+        print(f"{name:26}{ratios}{entries[name]:9}  as {twin}")
 
 
 if __name__ == "__main__":

@@ -45,6 +45,18 @@ class _Open:
     sides: dict[str, list[str]]
     arrived: set[int] = field(default_factory=set)
     sums: dict[int, Tensor] = field(default_factory=dict)
+    own_sums: set[int] = field(default_factory=set)
+
+    def add(self, slot: int, gradient: Tensor) -> None:
+        """The first piece is autograd's, and must not be changed."""
+        earlier = self.sums.get(slot)
+        if earlier is None:
+            self.sums[slot] = gradient
+        elif slot in self.own_sums and earlier.layout is torch.strided:
+            self.sums[slot] = earlier.add_(gradient)
+        else:
+            self.sums[slot] = earlier + gradient if earlier.layout is torch.strided else gradient + earlier
+            self.own_sums.add(slot)
 
 
 class BackwardEntries:
@@ -118,8 +130,7 @@ class BackwardEntries:
                 if (gradient := _at(port, results)) is None:
                     continue
                 if port.slot in tap.summed:
-                    earlier = state.sums.get(port.slot)
-                    state.sums[port.slot] = gradient.detach() if earlier is None else earlier + gradient.detach()
+                    state.add(port.slot, gradient.detach())
                 else:
                     self._read(state, "output", port.slot, gradient)
         state.nodes_left -= 1
