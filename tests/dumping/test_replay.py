@@ -195,6 +195,50 @@ def test_after_evaluation_that_kept_gradients_on(recording):
     assert_names_the_line(monitor.incidents[0], "Torch.sqrt")
 
 
+class Counting(nn.Module):
+    def __init__(self, fault, in_buffer):
+        super().__init__()
+        self.fault = fault
+        if in_buffer:
+            self.register_buffer("calls", torch.zeros(()))
+        else:
+            self.calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return self.fault(self, x) if self.calls == 3 else x
+
+
+@pytest.mark.parametrize(("fault", "op"), [(log_of_negative, "Torch.log"), (root_at_zero, "Torch.sqrt")])
+@pytest.mark.parametrize("in_buffer", [False, True])
+def test_a_module_that_counts_its_calls(recording, fault, op, in_buffer):
+    model = nn.Sequential(nn.Linear(8, 8), Counting(fault, in_buffer), nn.Linear(8, 2))
+    assert_names_the_line(only_incident(recording, model), op)
+    assert model[1].calls == 4
+
+
+def test_a_fault_that_changes_the_batch_in_place(recording):
+    model = nn.Sequential(Counting(in_place, in_buffer=False), nn.Linear(8, 2))
+    assert_names_the_line(only_incident(recording, model), "Tensor.sqrt_")
+
+
+def test_the_replayed_gradient_is_the_real_one_where_the_loss_is_an_output_too(recording):
+    arrived = []
+
+    def fault(_, x):
+        roots = torch.sqrt(x - x.detach())
+        roots.register_hook(arrived.append)
+        return x + roots
+
+    def forward(self, x):
+        logits = self.faulty(self.fc(x))
+        return logits.square().mean(), logits
+
+    model = Lambda(forward, fc=nn.Linear(8, 8), faulty=Faulty(fault))
+    replay = only_incident(recording, model, loss=lambda outputs: outputs[0] + outputs[1].sum()).evidence["replay"]
+    assert torch.equal(torch.load(replay["call"], weights_only=True)["grad_outputs"][0], arrived[0])
+
+
 def test_a_hook_of_the_users_that_makes_it(recording):
     model = build(lambda _, x: x)
 

@@ -19,7 +19,7 @@ from monitor.pytorch.inventory import Site
 from monitor.pytorch.nested import tensors_in
 from monitor.pytorch.probe import Context, Probe
 from monitor.pytorch.replay.following import StepDump, has_compiled_parts
-from monitor.pytorch.replay.moment import MEMORY_BUDGET, Moment, size_of, version_of
+from monitor.pytorch.replay.moment import MEMORY_BUDGET, Moment, counters_of, size_of, version_of
 from monitor.pytorch.replay.rerun import Outcome, Rerun
 from monitor.recording.culprits import MAX_REPLAYS, Culprits, Search
 from monitor.recording.frame import Frame
@@ -60,6 +60,8 @@ class Replay(Probe):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._device = context.inventory.device
+        modules = (site.module for site in context.inventory.sites)
+        self._users_modules = [module for module in modules if not type(module).__module__.startswith("torch.")]
         self._thread = _Thread()
         self._moments: list[Moment] = []
         """Outermost calls that wait for their backward."""
@@ -91,6 +93,8 @@ class Replay(Probe):
             inputs = tensors_in((args, kwargs)) if self._has_rows(visit.site) else ()
             thread.scanned = max(count - len(inputs), 0)
             thread.outermost = Moment.now(visit.site, self._device, args, kwargs)
+            if self._culprits.replays_left:
+                thread.outermost.counters = counters_of(self._users_modules)
             self._start_dump()
         thread.calls.append(_Call(args, kwargs, _versions(args), thread.scanned, count))
         self._scan(visit, thread)
@@ -154,7 +158,12 @@ class Replay(Probe):
         elif not thread.judged:  # it came with the data
             self._last_bad_step = self.recorder.step
         elif thread.is_new_fault:
-            self._conclude(Rerun(moment).run() if outcome is None or outcome.excuse else outcome)
+            self._conclude(outcome if outcome and outcome.origin else self._rerun_whole(moment, outcome))
+
+    def _rerun_whole(self, moment: Moment, of_part: Outcome | None) -> Outcome:
+        whole = Rerun(moment).run()
+        is_in_weights = of_part is not None and of_part.excuse is None
+        return Outcome() if whole.excuse and is_in_weights else whole
 
     def _has_rows(self, site: Site) -> bool:
         return self.features.activations and site.key in self.context.selection.activations

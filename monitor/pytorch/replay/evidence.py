@@ -67,7 +67,7 @@ def pack_module(moment: Moment) -> bytes | None:
     state = {
         **dict(module.named_parameters(remove_duplicate=False)),
         **{
-            f"{path}.{name}".lstrip("."): buffer
+            f"{path}.{name}".lstrip("."): moment.counters.get(child, {}).get(name, buffer)
             for path, child in module.named_modules(remove_duplicate=False)
             for name, buffer in child.named_buffers(recurse=False)
             if name not in child._non_persistent_buffers_set

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from monitor.pytorch.inventory import Site
 from monitor.pytorch.nested import map_tensors, tensors_in
 
 MEMORY_BUDGET = 256 * 2**20
 """For each of: the inputs and gradients kept in a step, a replay's copies, and the arguments that it keeps."""
+SMALL = 2**16
+"""Bytes."""
+_NUMBERS = (bool, int, float)
 
 
 def size_of(tensor: Tensor) -> int:
@@ -28,6 +31,28 @@ def version_of(tensor: Tensor) -> int:
 def detached(tensor: Tensor) -> Tensor:
     """It shares the memory and the version, and holds no graph."""
     return tensor.detach().requires_grad_(tensor.requires_grad)
+
+
+def _is_small(value: Any) -> bool:
+    return type(value) is Tensor and size_of(value) <= SMALL
+
+
+def _kept(tensor: Tensor) -> Tensor:
+    """A small one is copied, so that it may be changed in place."""
+    return tensor.detach().clone().requires_grad_(tensor.requires_grad) if _is_small(tensor) else detached(tensor)
+
+
+def counters_of(modules: Iterable[nn.Module]) -> dict[nn.Module, dict[str, Any]]:
+    """Numbers and small tensors as they are now, since a forward may count its calls or keep a running mean."""
+    return {
+        module: {
+            name: _kept(value) if type(value) is Tensor else value
+            for table in (vars(module), module._buffers)
+            for name, value in table.items()
+            if type(value) in _NUMBERS or _is_small(value)
+        }
+        for module in modules
+    }
 
 
 def random_state(device: torch.device) -> list[Tensor]:
@@ -53,6 +78,8 @@ class Moment:
     random: list[Tensor]
     autocast: dict[str, torch.dtype]
     grad_enabled: bool
+    counters: dict[nn.Module, dict[str, Any]] = field(default_factory=dict)
+    """Of some of the modules, from the start of the call."""
     key: object = field(default_factory=object)
     """For hooks, since a graph that the user keeps must not keep the inputs."""
     gradients: dict[int, Tensor | float] = field(default_factory=dict)
@@ -60,7 +87,7 @@ class Moment:
 
     @classmethod
     def now(cls, site: Site, device: torch.device, args: Any, kwargs: Any) -> Moment:
-        args, kwargs = map_tensors(detached, (args, kwargs))
+        args, kwargs = map_tensors(_kept, (args, kwargs))
         inputs = tensors_in((args, kwargs))
         kinds = filter(torch.amp.is_autocast_available, {"cpu", device.type})
         return cls(

@@ -117,6 +117,9 @@ class Rerun:
             for slot, gradient in self._moment.gradients.items():
                 roots.append(outputs[slot])
                 gradients.append(gradient if isinstance(gradient, Tensor) else _made_up(outputs[slot], gradient))
+                if isinstance(gradient, Tensor):
+                    # It is the whole gradient already, with what came from another output, such as a loss.
+                    outputs[slot].register_hook(lambda _, whole=gradient: whole)
         torch.autograd.backward(roots, gradients)
 
     def _before_call(self, call: Call, args: Any, kwargs: dict[str, Any], written: list[Tensor]) -> None:

@@ -113,9 +113,10 @@ def sandbox(moment: Moment, guard: Guard) -> Iterator[tuple[Any, dict[str, Any]]
         undo.callback(take_modes)
         for module in modules:
             if not isinstance(module, torch.jit.ScriptModule):
-                real = vars(module)
-                undo.callback(object.__setattr__, module, "__dict__", real)
-                object.__setattr__(module, "__dict__", {key: copier.copy(value) for key, value in real.items()})
+                undo.callback(object.__setattr__, module, "__dict__", vars(module))
+                object.__setattr__(module, "__dict__", {key: copier.copy(value) for key, value in vars(module).items()})
+                for name, value in moment.counters.get(module, {}).items():
+                    (module._buffers if name in module._buffers else vars(module))[name] = copier.copy(value)
                 drop_our_hooks(module)
         undo.enter_context(torch._C._EnableTorchFunction())
         yield args, kwargs
