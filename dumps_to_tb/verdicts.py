@@ -103,10 +103,13 @@ def _step_interval(launch: Launch) -> int:
 
 
 def _with_notes(incident: Incident, stored: list[Incident]) -> Incident:
-    """Only the live job knew its batches and checkpoints, and what it did about a step."""
+    """Only the live job knew its batches, checkpoints and calls, and what it did about a step."""
     same_step = sorted((one for one in stored if one.step == incident.step), key=lambda one: one.rule != incident.rule)
     batch = next((one.batch for one in same_step if one.micro_step == incident.micro_step), None)
     action = next((one.action for one in same_step if one.rule == incident.rule), None)
+    if traced := next((one for one in same_step if one.rule == incident.rule and one.source), None):
+        evidence = incident.evidence | {"replay": traced.evidence.get("replay")}
+        incident = replace(incident, op=traced.op, source=traced.source, evidence=evidence)
     return replace(incident, batch=batch, action=action, checkpoint=same_step[0].checkpoint if same_step else None)
 
 

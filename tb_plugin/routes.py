@@ -14,7 +14,7 @@ from tensorboard.backend.http_util import Respond
 from werkzeug import Request, Response
 
 from dumps_to_tb import views
-from dumps_to_tb.report.content import notes
+from dumps_to_tb.report.content import call_facts, notes
 from dumps_to_tb.verdicts import checked_rules
 from monitor.messages import InputError
 from monitor.records.incidents import Incident
@@ -126,7 +126,8 @@ def _incident(incident: Incident, kinds: list[str]) -> Json:
     fields = ("rule", "severity", "step", "last_step", "rank", "phase", "name", "message", "advice")
     place = views.incident_place(incident)
     shown_at = {"kind": place[0], "layer": place[1]} if place and place[0] in kinds else None
-    more = {"place": shown_at, "effects": list(map(asdict, incident.effects)), "notes": notes(incident)}
+    facts = [*call_facts(incident), *notes(incident)]
+    more = {"place": shown_at, "effects": list(map(asdict, incident.effects)), "notes": facts}
     return {field: getattr(incident, field) for field in fields} | more
 
 

@@ -112,14 +112,28 @@ def details(incident: Incident) -> list[tuple[str, str]]:
     effects = (f"step {e.step}, {e.rule} in {e.name or 'the model'}: {e.message}" for e in incident.effects)
     lines = [
         ("Rule", ", ".join(course)),
-        ("Call", incident.op or ""),
-        ("Source", incident.source or ""),
-        ("Evidence", _pairs(incident.evidence)),
+        *call_facts(incident),
+        ("Evidence", _pairs({key: value for key, value in incident.evidence.items() if key != "replay"})),
         *(("Effect", effect) for effect in effects),
         *notes(incident),
         ("Advice", incident.advice),
     ]
     return [(label, text) for label, text in lines if text]
+
+
+def call_facts(incident: Incident) -> list[tuple[str, str]]:
+    """The call that made a NaN, or why it is not known."""
+    replay = incident.evidence.get("replay")
+    replay = replay if isinstance(replay, dict) else {}
+    is_call = "." in (incident.op or "")  # and not a row's column
+    lines = [
+        ("Call", incident.op if is_call else replay.get("op")),
+        ("Source", incident.source or replay.get("source")),
+        ("In that call", replay.get("message")),
+        ("Saved in", replay.get("dump")),
+        ("Call unknown", None if "op" in replay else replay.get("failed")),
+    ]
+    return [(label, str(text)) for label, text in lines if text]
 
 
 def notes(incident: Incident) -> list[tuple[str, str]]:

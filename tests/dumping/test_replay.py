@@ -401,6 +401,11 @@ def test_bad_data_and_bad_weights_blame_no_call(recording):
     assert not list(recording.directory.glob("*/dumps"))
 
 
+def test_running_the_rules_again_keeps_the_call(recording):
+    only_incident(recording, build(log_of_negative))
+    assert_names_the_line(recording.finish().diagnose()[0], "Torch.log")
+
+
 def test_it_can_be_switched_off(recording):
     incident = only_incident(recording, build(log_of_negative), {"replay": False})
     assert (incident.op, incident.source) == ("nans", None)

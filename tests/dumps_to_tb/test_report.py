@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 from records.written_runs import incident, put, rank_directory, table, write_launch
@@ -21,6 +22,13 @@ def test_a_healthy_run_says_what_was_checked(samples):
     assert "No incidents." in result.stdout and "non_finite" in result.stdout.partition("Not checked:")[0]
     found = json.loads(report(samples / sample, "--json").stdout)
     assert found["incidents"] == [] and "update" in found["unchecked"]["stale_optimizer"]
+
+
+def test_a_rows_column_is_not_shown_as_a_call(tmp_path):
+    failed = replace(incident(7, 0), op="nans", evidence={"replay": {"failed": "It reached a collective."}})
+    write_launch(rank_directory(tmp_path, 0), [], incidents=[failed])
+    printed = report(tmp_path).stdout
+    assert "Call:" not in printed and "Call unknown: It reached a collective." in printed
 
 
 def test_incidents_of_all_ranks_come_earliest_cause_first(tmp_path):

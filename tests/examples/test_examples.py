@@ -21,6 +21,7 @@ def test_the_demo_names_the_attention_that_met_an_empty_document(tmp_path):
     (incident,) = load_run(tmp_path / "demo_output").incidents
     assert (incident.step, incident.phase, incident.name) == (38, "forward", "blocks.0.attention")
     assert "in blocks.0.attention" in printed
+    assert "Call: Tensor.softmax" in printed and "demo.py:" in printed.partition("Source:")[2]
     assert list((tmp_path / "demo_output" / "events" / "rank0" / "grad_reduced").glob("events.out.tfevents.*"))
 
 
