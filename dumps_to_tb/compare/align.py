@@ -12,6 +12,7 @@ from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 from dumps_to_tb.compare.calls import Call
+from dumps_to_tb.compare.replaced import replacements
 from monitor.diagnosis.origin_calls import MOVES
 
 _WINDOW = 48
@@ -54,6 +55,7 @@ class _Traits(NamedTuple):
 def align(a: list[Call], b: list[Call]) -> dict[Call, Call]:
     """From A's calls to B's."""
     pairs = _aligned(*([call for call in calls if call.name.direction in ("forward", "debug")] for calls in (a, b)))
+    pairs |= replacements(a, b, pairs)
     forward = {one.name: other.name for one, other in pairs.items()}
     in_b = {call.name: call for call in b}
     modules = {one.subject: other for one, other in forward.items() if one.is_module}

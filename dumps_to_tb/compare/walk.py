@@ -163,14 +163,16 @@ class _Walk:
             fault.cause,
             fault.gap.a.leaf.slot,
             fault.gap.relative,
-            " ".join([explain(fault), *self._hints(a, fault, judge)]),
+            " ".join([explain(fault), *self._hints(a, b, fault, judge)]),
             fault.detail or None if fault.cause == "weight" else None,
             module.module_path if module.is_module else None,
             a.entry.source or b.entry.source,
             {gap.a.leaf.slot: measures(a, b, gap) for gap in gaps},
         )
 
-    def _hints(self, call: Call, fault: Fault, judge: Judge) -> Iterator[str]:
+    def _hints(self, call: Call, other: Call, fault: Fault, judge: Judge) -> Iterator[str]:
+        if call.operation != other.operation:
+            yield f"A has {call.entry.name} where B has {other.entry.name}."
         if judge.unseen_mask and fault.cause in ("call", "input"):
             yield f"The dropout mask of {judge.unseen_mask.entry.name} may differ too: statistics cannot tell."
         forward = call.name._replace(direction="forward")

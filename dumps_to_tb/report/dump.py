@@ -100,10 +100,13 @@ def _has_statistics(part: DumpPart) -> bool:
 
 
 def _first(place: Place, part: DumpPart) -> list[_Found]:
-    finder = OriginFinder()
+    finder, planted = OriginFinder(), None
     for entry in part.entries:
         finder.observe(entry)
-    return [_Found(place, finder.first, part.entries.index(finder.first.entry))] if finder.first else []
+        planted = planted or finder.planted
+    # An overflow check may have ended before the call that the constant harms.
+    first = finder.first or (planted if part.task == "overflow_check" else None)
+    return [_Found(place, first, part.entries.index(first.entry))] if first else []
 
 
 def _phase(origin: Origin) -> Phase:

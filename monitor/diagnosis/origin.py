@@ -8,7 +8,7 @@ is spoilt and an output is.
 from __future__ import annotations
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from monitor.diagnosis import origin_calls as calls
@@ -32,7 +32,11 @@ class Origin:
 
     @property
     def phase(self) -> Literal["forward", "backward"]:
-        backward = EntryName.parse(self.entry.name).direction in ("backward", "parameters_grad")
+        """The calls in a hook or in a `backward` written in Python are forward entries, made during a backward."""
+        entry = self.entry
+        backward = EntryName.parse(entry.name).direction in ("backward", "parameters_grad") or (
+            any(", in backward, " in frame for frame in entry.frames) and not entry.content.get("is_recompute")
+        )
         return "backward" if backward else "forward"
 
 
@@ -54,6 +58,8 @@ class OriginFinder:
     def __init__(self) -> None:
         self.first: Origin | None = None
         """The earliest cause so far: an origin, or else the place where a bad value arrived."""
+        self.planted: Origin | None = None
+        """Set if the last entry put a NaN or +Inf constant into a tensor, which is no fault until it is used."""
         self._pasts: dict[Hashable, _Past] = {}
         self._unwritten: set[Hashable] = set()
         self._counts: set[Hashable] = set()
@@ -66,7 +72,7 @@ class OriginFinder:
     def observe(self, entry: Entry) -> Origin | None:
         """The origin that this entry shows: itself, or the earlier module whose -Inf now proves to be no mask."""
         name, leaves = EntryName.parse(entry.name), list(entry.leaves())
-        explained = self._close(entry, name)
+        explained, self.planted = self._close(entry, name), None
         inputs = calls.read_inputs(name, [leaf for leaf in leaves if leaf.side != "output"])
         self._follow_counts(name, leaves, inputs)
         if self._follow_unwritten(name, leaves, inputs) or not any(map(holds, leaves)):
@@ -123,7 +129,11 @@ class OriginFinder:
         carried = min((past for _, past in pasts), key=lambda past: past.state == "meant", default=None)
         own = Origin(entry, output, _made(name, output))
         if moves and (carried or not _overflows(operation, inputs)):
-            return carried or _Past("meant", own)
+            if carried:
+                return carried
+            own = Origin(entry, output, f"It put {described(output)} into {output.slot}, as a constant.")
+            self.planted = None if made == Holds.MINUS else own
+            return _Past("meant", own)
         if learns and not output.shape:
             return None  # a loss
         given = [holds(leaf) for leaf, _ in pasts]
@@ -274,6 +284,9 @@ def _blame(entry: Entry, name: EntryName, pasts: list[tuple[Leaf, _Past]], outpu
     attends = calls.ATTENDS.fullmatch(name.operation) and holds(leaf) == Holds.MINUS
     if past.state == "doubtful" and not attends and not calls.looks_like_mask(leaf):
         return past.maker or _arrival(entry, leaf)
+    is_masking = holds(leaf) == Holds.MINUS and (attends or name.operation in calls.ELEMENTWISE or not output.shape)
+    if past.maker and past.state == "meant" and not (is_masking or name.is_module):
+        return replace(past.maker, message=f"{past.maker.message} {entry.name} then computed with it.")
     maker = f" that {past.maker.entry.name} put there" if past.maker else ""
     hint = " A row may be masked whole." if attends else ""
     message = f"It made {described(output)} in {output.slot} from {leaf.slot}, which holds {described(leaf)}{maker}."

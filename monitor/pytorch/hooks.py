@@ -66,16 +66,17 @@ def eager_only(hook: Hook) -> Hook:
     return eager
 
 
-def _without_our_hooks(table: OrderedDict[int, Any], _protocol: int) -> tuple[Any, ...]:
-    return OrderedDict, (), None, None, iter([item for item in table.items() if item[0] not in _our_ids])
+def _users_hooks(table: OrderedDict[int, Any]) -> list[tuple[int, Any]]:
+    return [item for item in table.items() if item[0] not in _our_ids]
 
 
-def drop_our_hooks(module: nn.Module) -> None:
-    """For a module whose tables are copies."""
-    for name in _MODULE_TABLES:
-        table = getattr(module, name)
-        for key in _our_ids.intersection(table):
-            del table[key]
+def _reduced(table: OrderedDict[int, Any], _protocol: int) -> tuple[Any, ...]:
+    return OrderedDict, (), None, None, iter(_users_hooks(table))
+
+
+def without_our_hooks(module: nn.Module) -> dict[str, OrderedDict[int, Any]]:
+    """Copies of the module's tables of hooks, by name."""
+    return {name: OrderedDict(_users_hooks(getattr(module, name))) for name in _MODULE_TABLES}
 
 
 class ModuleHooks:
@@ -96,7 +97,7 @@ class ModuleHooks:
         _our_ids.update(handle.id for handle in self._handles)
         for table in self._tables():
             # pickle and copy both look this up on the instance
-            table.__reduce_ex__ = partial(_without_our_hooks, table)
+            table.__reduce_ex__ = partial(_reduced, table)
 
     def remove(self) -> None:
         while self._handles:

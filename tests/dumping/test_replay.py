@@ -1,8 +1,10 @@
 """From the monitor's incident to the call and its line."""
 
+import itertools
 import linecache
 import random
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -71,6 +73,24 @@ def weight_gradient_only(self, x):
     return x + torch.pow(-x.detach().abs(), self.exponent.round() + self.exponent - self.exponent.detach())  # here
 
 
+def planted(_, x):
+    x[0, 0] = torch.nan  # here
+    return x
+
+
+def planted_infinity(_, x):
+    return x.masked_fill(x > 0, torch.inf)  # here
+
+
+def by_chance(_, x):
+    chosen = random.random() + np.random.rand()
+    CHANCES.append(chosen)
+    return x / float(chosen != CHANCES[0])  # here
+
+
+CHANCES = []
+
+
 class Inverse(torch.autograd.Function):
     @staticmethod
     def forward(_context, x):
@@ -89,6 +109,9 @@ FAULTS = [
     (after_dropout, "forward", "Tensor.__truediv__"),
     (masked_row, "forward", "Tensor.softmax"),
     (after_a_harmless_one, "forward", "Torch.rsqrt"),
+    (planted, "forward", "Tensor.__setitem__"),
+    (planted_infinity, "forward", "Tensor.masked_fill"),
+    (by_chance, "forward", "Tensor.__truediv__"),
     (root_at_zero, "backward", "Torch.sqrt"),
     (unused_branch, "backward", "Torch.sqrt"),
     (weight_gradient_only, "backward", "Torch.pow"),
@@ -217,6 +240,21 @@ def test_a_module_that_counts_its_calls(recording, fault, op, in_buffer):
     assert model[1].calls == 4
 
 
+def test_a_harmless_nan_is_not_taken_for_a_fault_that_stayed_away(recording):
+    class Both(Counting):
+        def forward(self, x):
+            return super().forward(x + torch.nan_to_num(torch.zeros(8) / 0))
+
+    model = nn.Sequential(nn.Linear(8, 8), Both(log_of_negative, in_buffer=False))
+    assert_names_the_line(only_incident(recording, model), "Torch.log")
+
+
+def test_a_hook_on_a_weights_gradient(recording):
+    model = build(lambda _, x: x)
+    model.stem.weight.register_hook(lambda gradient: gradient / (not model.block[3].armed))  # here
+    assert_names_the_line(only_incident(recording, model), "Tensor.__truediv__")
+
+
 def test_a_fault_that_changes_the_batch_in_place(recording):
     model = nn.Sequential(Counting(in_place, in_buffer=False), nn.Linear(8, 2))
     assert_names_the_line(only_incident(recording, model), "Tensor.sqrt_")
@@ -278,11 +316,21 @@ class Stateful(nn.Module):
         self.faulty, self.table = Faulty(fault), nn.Embedding(4, 8, max_norm=0.5)
         self.norm, self.generator = nn.BatchNorm1d(8), torch.Generator().manual_seed(3)
         self.calls, self.history, self.ticks = 0, [], torch.zeros(())
+        self.others = SimpleNamespace(numpy=np.random.default_rng(0), python=random.Random(0), count=itertools.count())
+        seen = 0
+
+        def hook(_module, _args, output):
+            nonlocal seen
+            seen += 1
+            return output * (1 + seen / 100)
+
+        self.norm.register_forward_hook(hook)
 
     def forward(self, x):
         self.calls += 1
         self.ticks += 1
         self.history.append(random.random() + np.random.rand())
+        self.history.append((self.others.numpy.random(), self.others.python.random(), next(self.others.count)))
         self.table.weight.data.mul_(1.5)
         x = self.norm(x) + self.table.weight[0] + self.table(torch.tensor(1)) + torch.rand(8, generator=self.generator)
         x = F.dropout(x, 0.1)
@@ -308,16 +356,20 @@ def test_a_replay_leaves_no_trace(tmp_path, fault):
     assert run(monitored=True) == run(monitored=False)
 
 
+GLOBALS = SimpleNamespace()
+
+
 @pytest.mark.parametrize("use", ["write", "gradient"])
 def test_a_replay_stops_before_it_touches_what_is_not_the_models(recording, use):
-    counter, outside = torch.zeros(()), torch.ones(8, requires_grad=True)
+    counter = GLOBALS.counter = torch.zeros(())
+    GLOBALS.weight = torch.ones(8, requires_grad=True)
 
     def forward(self, x):
         if use == "write":
-            counter.add_(1)
-        return self.faulty(self.fc(x) * (outside if use == "gradient" else 1))
+            GLOBALS.counter.add_(1)
+        return self.faulty(self.fc(x) * (GLOBALS.weight if use == "gradient" else 1))
 
-    outside.register_hook(lambda _: counter.add_(1) * 0 + _)
+    GLOBALS.weight.register_hook(lambda gradient: counter.add_(1) * 0 + gradient)
     incident = only_incident(recording, Lambda(forward, fc=nn.Linear(8, 8), faulty=Faulty(root_at_zero)))
     assert counter == 4
     assert incident.source is None
@@ -325,10 +377,10 @@ def test_a_replay_stops_before_it_touches_what_is_not_the_models(recording, use)
 
 
 def test_replays_are_few_and_healthy_masks_cause_none(recording):
-    calls = []
+    calls = GLOBALS.calls = []
 
     def attend(self, x):
-        calls.append(1)
+        GLOBALS.calls.append(1)
         return self.faulty(self.mask(x).softmax(-1))
 
     mask = Lambda(lambda self, x: x.masked_fill(torch.eye(6, 8, dtype=torch.bool), -torch.inf))

@@ -71,11 +71,11 @@ class TorchTensors:
 
     def save(self, held: Tensor, path: Path) -> None:
         held = held.cpu()
-        if held.layout is torch.strided:
-            # torch would save all the memory that a view looks into.
-            is_whole = held.is_contiguous() and held.untyped_storage().nbytes() == held.nbytes
-            held = held if is_whole else held.clone(memory_format=torch.contiguous_format)
-            held = held.resolve_conj().resolve_neg().as_subclass(Tensor)
+        held = held.dequantize() if held.is_quantized else held if held.layout is torch.strided else held.to_dense()
+        # torch would save all the memory that a view looks into.
+        is_whole = held.is_contiguous() and held.untyped_storage().nbytes() == held.nbytes
+        held = held if is_whole else held.clone(memory_format=torch.contiguous_format)
+        held = held.resolve_conj().resolve_neg().as_subclass(Tensor)
         with path.open("wb") as file:
             torch.save(held, file)
 

@@ -28,6 +28,7 @@ from monitor.recording.readings import HostPage, Row
 MAX_MOMENTS = 64
 MAX_BACKWARD_REPLAYS = 4
 _MIN, _MAX = 1, 2
+_HINT = 'With "skip_on": ["non_finite"] the weights stay finite, so that a dump of the next steps can find it.'
 
 
 class _Call(NamedTuple):
@@ -235,7 +236,7 @@ class Replay(Probe):
             self.recorder.write_once("a replay's files", lambda _: outcome.write(directory))
             details = {"dump": str(directory)} | {name[:-3]: str(directory / name) for name in outcome.files}
         if outcome.excuse:
-            self._dump_next, details = True, {"failed": f"The replay found no call: {outcome.excuse}."}
+            self._dump_next, details = True, {"failed": f"The replay found no call: {outcome.excuse}. {_HINT}"}
         culprits.add(Search(self.recorder.step, outcome.origin, details))
 
     def _start_dump(self) -> None:

@@ -61,7 +61,7 @@ class CallArguments:
 def pack_module(moment: Moment) -> bytes | None:
     gradients = {slot: value for slot, value in moment.gradients.items() if isinstance(value, Tensor)}
     content = {"module": moment.site.name, "args": moment.args, "kwargs": moment.kwargs}
-    content |= {"grad_outputs": _as_list(gradients), "rng_state": moment.random[0], "autocast": moment.autocast}
+    content |= {"grad_outputs": _as_list(gradients), "rng_state": moment.random.cpu, "autocast": moment.autocast}
     # Not `state_dict()`, whose hooks are the user's code, and may hold a collective.
     module = moment.site.module
     state = {

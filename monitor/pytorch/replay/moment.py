@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import copy
+import random
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -17,7 +20,8 @@ MEMORY_BUDGET = 256 * 2**20
 """For each of: the inputs and gradients kept in a step, a replay's copies, and the arguments that it keeps."""
 SMALL = 2**16
 """Bytes."""
-_NUMBERS = (bool, int, float)
+GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
+_COPIED = {bool, int, float, *GENERATORS}
 
 
 def size_of(tensor: Tensor) -> int:
@@ -43,28 +47,38 @@ def _kept(tensor: Tensor) -> Tensor:
 
 
 def counters_of(modules: Iterable[nn.Module]) -> dict[nn.Module, dict[str, Any]]:
-    """Numbers and small tensors as they are now, since a forward may count its calls or keep a running mean."""
+    """Numbers, small tensors and generators as they are now, since a forward may move them on."""
     return {
         module: {
-            name: _kept(value) if type(value) is Tensor else value
+            name: _kept(value) if type(value) is Tensor else copy.deepcopy(value)
             for table in (vars(module), module._buffers)
             for name, value in table.items()
-            if type(value) in _NUMBERS or _is_small(value)
+            if type(value) in _COPIED or _is_small(value)
         }
         for module in modules
     }
 
 
-def random_state(device: torch.device) -> list[Tensor]:
-    """Of the CPU, and of the device if there is one. Reading them waits for nothing."""
-    on_device = [] if device.type in ("cpu", "meta") else [torch.get_device_module(device).get_rng_state(device)]
-    return [torch.get_rng_state(), *on_device]
+class RandomState(NamedTuple):
+    """Of all the global generators. Reading them waits for no device."""
 
+    python: Any
+    numpy: Any
+    cpu: Tensor
+    device: torch.device
+    on_device: Tensor | None
 
-def set_random_state(device: torch.device, states: list[Tensor]) -> None:
-    torch.set_rng_state(states[0])
-    for state in states[1:]:
-        torch.get_device_module(device).set_rng_state(state, device)
+    @classmethod
+    def now(cls, device: torch.device) -> RandomState:
+        on_device = None if device.type in ("cpu", "meta") else torch.get_device_module(device).get_rng_state(device)
+        return cls(random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state(), device, on_device)
+
+    def restore(self) -> None:
+        random.setstate(self.python)
+        np.random.set_state(self.numpy)
+        torch.set_rng_state(self.cpu)
+        if self.on_device is not None:
+            torch.get_device_module(self.device).set_rng_state(self.on_device, self.device)
 
 
 @dataclass(eq=False)
@@ -75,7 +89,7 @@ class Moment:
     kwargs: dict[str, Any]
     versions: list[int]
     size: int
-    random: list[Tensor]
+    random: RandomState
     autocast: dict[str, torch.dtype]
     grad_enabled: bool
     counters: dict[nn.Module, dict[str, Any]] = field(default_factory=dict)
@@ -97,7 +111,7 @@ class Moment:
             kwargs,
             list(map(version_of, inputs)),
             sum(map(size_of, inputs)),
-            random_state(device),
+            RandomState.now(device),
             {kind: torch.get_autocast_dtype(kind) for kind in kinds if torch.is_autocast_enabled(kind)},
             torch.is_grad_enabled(),
         )
@@ -114,5 +128,5 @@ class Moment:
             for kind in filter(torch.amp.is_autocast_available, {"cpu", self.device.type}):
                 dtype = self.autocast.get(kind)
                 stack.enter_context(torch.autocast(kind, dtype, enabled=dtype is not None, cache_enabled=False))
-            set_random_state(self.device, self.random)
+            self.random.restore()
             yield
