@@ -22,8 +22,9 @@ class OverflowChoice:
     def keeps(self, entry: Entry) -> bool:
         non_finite = any(leaf.is_tensor and leaf.get("nans") is not None for leaf in entry.leaves())
         made_here = self._finder.observe(entry) is not None
-        # Unlike an infinite one, a NaN constant is no mask, and its entry cannot be had back once it does harm.
-        made_here |= self._finder.planted is not None and bool(self._finder.planted.leaf.get("nans"))
+        if planted := self._finder.planted:
+            # Its entry cannot be had back once it does harm. An infinite constant is a mask, and all NaN a buffer.
+            made_here |= 0 < planted.leaf.get("nans") < planted.leaf.size
         self._began = self._began or made_here or (non_finite and _passes_on_overflow(entry))
         keeps = self._began and non_finite and self.left > 0
         self.left -= keeps

@@ -122,7 +122,7 @@ def test_overflow_check_keeps_the_first_bad_entries_and_passes_over_masks(dumpin
     debugger = dumping.debugger("overflow_check", "L1", {"overflow_nums": 2})
     for step in range(3):
         debugger.start()
-        scores = torch.ones(2, 2).masked_fill(torch.eye(2, dtype=torch.bool), -torch.inf)
+        scores = torch.full((2, 2), torch.nan).fill_(1).masked_fill(torch.eye(2, dtype=torch.bool), -torch.inf)
         x = scores.softmax(1) - 2 * (step > 0)
         before = x.clone()
         x.sqrt_().mul(2).sum()
