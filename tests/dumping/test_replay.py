@@ -255,6 +255,29 @@ def test_a_hook_on_a_weights_gradient(recording):
     assert_names_the_line(only_incident(recording, model), "Tensor.__truediv__")
 
 
+def test_tensors_whose_memory_was_freed_are_never_touched(recording, dumping):
+    """Sharding and offloading leave such tensors in arguments, buffers and attributes."""
+
+    def freed():
+        tensor = torch.ones(8)[2:]
+        tensor.untyped_storage().resize_(0)
+        return tensor
+
+    inner = Lambda(lambda self, x, spare: (spare.detach(), self.faulty.forward(x))[1], faulty=Faulty(log_of_negative))
+    inner.register_buffer("offloaded", freed())
+    inner.plain = freed()
+    model = Lambda(lambda self, x, spare: self.inner(x, spare), inner=inner)
+    model.register_forward_pre_hook(lambda _, args: (*args, freed()))
+    optimizer = sgd(model)
+    monitor = recording.start(model, optimizer)
+    with dumping.step(model, "tensor", options={"summary_mode": "md5"}):
+        train(model, optimizer)
+    monitor.flush()
+    assert_names_the_line(monitor.incidents[0], "Torch.log")
+    assert torch.load(monitor.incidents[0].evidence["replay"]["module"], weights_only=True)["args"][1] is None
+    assert dumping.files()["Module.inner.Lambda.forward.0"]["input_args"][1]["Max"] is None
+
+
 def test_a_fault_that_changes_the_batch_in_place(recording):
     model = nn.Sequential(Counting(in_place, in_buffer=False), nn.Linear(8, 2))
     assert_names_the_line(only_incident(recording, model), "Tensor.sqrt_")

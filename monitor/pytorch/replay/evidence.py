@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from monitor.dumping.collector import Call
+from monitor.pytorch.measure import readable
 from monitor.pytorch.nested import map_tensors, tensors_in
 from monitor.pytorch.replay.moment import MEMORY_BUDGET, Moment, detached, size_of, version_of
 
@@ -28,7 +29,7 @@ class CallArguments:
 
     def keep(self, call: Call, args: Any, kwargs: dict[str, Any], written: list[Tensor]) -> None:
         def hold(tensor: Tensor) -> Tensor:
-            is_written = any(tensor is other for other in written)
+            is_written = any(tensor is other for other in written) and readable(tensor)
             return tensor.detach().clone().requires_grad_(tensor.requires_grad) if is_written else detached(tensor)
 
         size = sum(map(size_of, tensors_in((args, kwargs))))
@@ -84,7 +85,7 @@ def _packed(content: dict[str, Any]) -> bytes | None:
     """Any other object becomes None, so that the file loads with `weights_only`."""
 
     def plain(value: Any) -> Any:
-        if isinstance(value, Tensor):
+        if isinstance(value, Tensor) and readable(value):
             return value.detach().to("cpu", copy=True).as_subclass(Tensor).requires_grad_(value.requires_grad)
         return value if type(value) in _PLAIN else None
 

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from monitor.pytorch.inventory import Site
+from monitor.pytorch.measure import readable
 from monitor.pytorch.nested import map_tensors, tensors_in
 
 MEMORY_BUDGET = 256 * 2**20
@@ -38,7 +39,7 @@ def detached(tensor: Tensor) -> Tensor:
 
 
 def _is_small(value: Any) -> bool:
-    return type(value) is Tensor and size_of(value) <= SMALL
+    return type(value) is Tensor and size_of(value) <= SMALL and readable(value)  # to copy freed memory would crash
 
 
 def _kept(tensor: Tensor) -> Tensor:
