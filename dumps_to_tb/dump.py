@@ -10,11 +10,10 @@ import pandas as pd
 from dumps_to_tb.dump_files import DumpFiles, Place, dump_at
 from dumps_to_tb.selection import listed
 from monitor.messages import InputError, did_you_mean, warn
-from monitor.records.dump import Entry
+from monitor.records.dump import STATISTICS, Entry
 from monitor.records.dump_reader import DumpPart, read_part
 
-_STATISTICS = ("Max", "Min", "Mean", "Norm", "nans", "infs")
-_COLUMNS = ("name", "slot", "module", "source", "dtype", "shape", *map(str.lower, _STATISTICS), "md5")
+_COLUMNS = ("name", "slot", "module", "source", "dtype", "shape", *map(str.lower, STATISTICS), "md5")
 
 
 def load_dump(path: str | os.PathLike[str]) -> Dump:
@@ -45,9 +44,9 @@ class Dump:
             place = (entry.parent, entry.source)
             for leaf in entry.leaves():
                 if leaf.is_tensor:
-                    numbers = map(leaf.number, _STATISTICS)
+                    numbers = map(leaf.number, STATISTICS)
                     rows.append((entry.name, leaf.slot, *place, leaf.dtype, leaf.shape, *numbers, leaf.get("md5")))
-        return pd.DataFrame(rows, columns=_COLUMNS).astype(dict.fromkeys(map(str.lower, _STATISTICS), float))
+        return pd.DataFrame(rows, columns=_COLUMNS).astype(dict.fromkeys(map(str.lower, STATISTICS), float))
 
     def tensor(self, name: str, slot: str, *, step: int | None = None, rank: int | None = None) -> np.ndarray:
         """The stored values of a row of `stats`. bfloat16 and float8 come as float32."""

@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-import html
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
-from tensorboard.compat.proto import summary_pb2, types_pb2
+from tensorboard.compat.proto import summary_pb2
 
 from dumps_to_tb.dump_files import DumpFiles, Place, read_or_note
 from dumps_to_tb.event_directory import replace_events
 from dumps_to_tb.report.dump import incidents_in
 from dumps_to_tb.text import printable
 from monitor.messages import InputError, did_you_mean, warn
-from monitor.records.dump import Entry, Leaf
+from monitor.records.dump import STATISTICS, Entry, Leaf
 from monitor.records.dump_reader import DumpPart
-from monitor.records.event_writer import encode_incidents, encode_table
+from monitor.records.event_writer import encode_incidents, encode_table, encode_text
 from monitor.records.grad_probe_reader import KIND, SUMMARY_FILE, element_count, interval, read_summary
 from monitor.records.histogram import LAST_BIN, MANTISSA_SHIFT
 from monitor.records.kinds import HISTOGRAM_PREFIX
@@ -27,7 +26,6 @@ from monitor.records.table import Table, object_column
 MAX_LISTED_CALLS = 2000
 """In the text of one step. TensorBoard renders all of it at once."""
 _ENTRIES_PER_EVENT = 1000
-_STATISTICS = ("Max", "Min", "Mean", "Norm", "nans", "infs")
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
@@ -81,7 +79,7 @@ def _dump_summaries(place: Place, problems: list[str]) -> Iterator[bytes]:
 
 
 def _statistics(leaves: dict[str, Leaf]) -> Table:
-    columns = {key.lower(): [leaf.number(key) for leaf in leaves.values()] for key in _STATISTICS}
+    columns = {key.lower(): [leaf.number(key) for leaf in leaves.values()] for key in STATISTICS}
     values = {op: np.array(column, np.float64) for op, column in columns.items()}
     missing = {op: np.array([value is None for value in column], bool) for op, column in columns.items()}
     return Table("dump", object_column(list(leaves)), {"vpp_stage": np.zeros(len(leaves), np.int64)}, values, missing)
@@ -119,13 +117,7 @@ def _listing(entries: list[Entry]) -> Iterator[str]:
 
 
 def _text(tag: str, lines: Iterable[str]) -> bytes:
-    summary = summary_pb2.Summary()
-    value = summary.value.add(tag=tag)
-    value.metadata.plugin_data.plugin_name = "text"
-    value.tensor.dtype = types_pb2.DT_STRING
-    # The Text tab renders Markdown, except inside <pre>.
-    value.tensor.string_val.append("<pre>{}</pre>".format(html.escape("\n".join(map(printable, lines)))).encode())
-    return summary.SerializeToString()
+    return encode_text(tag, "\n".join(map(printable, lines)))
 
 
 def _probe_summaries(place: Place, problems: list[str]) -> Iterator[bytes]:

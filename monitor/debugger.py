@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Concatenate, Generic, ParamSpec
 
 from monitor.config import ConfigSource
 from monitor.config.dump_settings import load_dump_settings
-from monitor.config.fields import whole_number
+from monitor.config.fields import as_list, whole_number
 from monitor.config.loading import config_path as path_of
 from monitor.config.watcher import ConfigWatcher
 from monitor.dumping.collector import Collector
@@ -185,7 +185,7 @@ class PrecisionDebugger:
 
     def _remember(self, model: Any) -> list[Any]:
         if model is not None:
-            models = list(model) if isinstance(model, list | tuple) else [model]
+            models = as_list(model)
             _adapter().check_models(models)
             self._models = list(map(weakref.ref, models))
         return [alive for reference in self._models if (alive := reference()) is not None]

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from monitor.config import ConfigSource, load_settings
-from monitor.config.fields import whole_number
+from monitor.config.fields import as_list, whole_number
 from monitor.config.loading import config_path
 from monitor.config.watcher import ConfigWatcher, waits_for_switch
 from monitor.diagnosis import RULE_NAMES, RuleFunction
@@ -76,7 +76,7 @@ class TrainerMon:
         from monitor.session import Session, Setup  # loads the framework and numba
 
         setup = Setup(self._settings, self._watcher, self._groups, self._main_grad, self._extensions, grad_acc_steps)
-        self._session = Session(setup, _as_list(model), _as_list(optimizer), scaler, first_step, self._loaded_state)
+        self._session = Session(setup, as_list(model), as_list(optimizer), scaler, first_step, self._loaded_state)
         return self
 
     def log(self, **scalars: Any) -> None:
@@ -203,7 +203,3 @@ class TrainerMon:
         """Records any tensor in the kind `adhoc`. One pass yields every op, so `ops_list` is not needed."""
         if self._session:
             self._session.measure(f"{module_name}.{tensor_name}", target_tensor, list(rank_list or ()))
-
-
-def _as_list(value: Any) -> list[Any]:
-    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]

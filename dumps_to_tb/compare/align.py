@@ -61,7 +61,7 @@ def align(a: list[Call], b: list[Call]) -> dict[Call, Call]:
     modules = {one.subject: other for one, other in forward.items() if one.is_module}
     for call in a:
         name, direction = call.name, call.name.direction
-        if direction == "backward" and (other := forward.get(name._replace(direction="forward"))):
+        if direction == "backward" and (other := forward.get(name.forward)):
             partner = in_b.get(other._replace(direction=direction))
         elif direction == "parameters_grad" and (other := modules.get(name.subject)):
             partner = in_b.get(other._replace(direction=direction, number=name.number))
@@ -79,7 +79,7 @@ def _orphans(calls: list[Call], paired: set[Call], recomputes: bool) -> Iterator
     by_name = {call.name: call for call in calls}
     for call in calls:
         if call.name.direction in ("backward", "parameters_grad") and call not in paired:
-            forward = by_name.get(call.name._replace(direction="forward"))
+            forward = by_name.get(call.name.forward)
             if forward is None or _is_recomputed(forward) or (recomputes and forward in paired):
                 yield call
 

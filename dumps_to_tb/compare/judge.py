@@ -11,7 +11,7 @@ from dumps_to_tb.compare import rounding
 from dumps_to_tb.compare.calls import Call, Tensor
 from dumps_to_tb.compare.measures import Gap
 from monitor.diagnosis.origin_calls import ALLOCATES, MOVES, is_collective
-from monitor.records.dump import EntryName
+from monitor.records.dump import UPDATING, EntryName
 
 Cause = Literal["call", "argument", "weight", "dropout", "random", "input", "rank"]
 
@@ -119,7 +119,7 @@ class Judge:
             return True
         if not gap.a.is_float or gap.a.size != gap.b.size:
             return _is_unequal(gap) and not self._has_flipped(call)
-        if self.flipped or (call.entry.parent in ("optimizer", "clip_grad") and self._noise.is_present):
+        if self.flipped or (call.entry.parent in UPDATING and self._noise.is_present):
             return False
         noise = max(self._noise.around(gap), rounding.unit(gap.a), rounding.unit(gap.b))
         kinked = call.name.direction == "backward" and self._noise.is_present
@@ -169,11 +169,11 @@ class Judge:
         if call.name.direction in ("forward", "debug"):
             gain = 1.0 if is_exact else rounding.gain(call)
             return rounding.excess(gap, noise * gain, natural=rounding.natural_output(call, gap.a))
-        forward = self._calls.get(call.name._replace(direction="forward"))
+        forward = self._calls.get(call.name.forward)
         natural = rounding.natural_gradient(forward, arriving, gap.a)
         # Statistics do not show what an earlier kink did to the gradient that arrives.
         kinked = self._noise.is_present and (gap.elementwise is None or rounding.has_kinks(call))
-        noise = max(noise, self._saved.get(call.name._replace(direction="forward"), 0.0))
+        noise = max(noise, self._saved.get(call.name.forward, 0.0))
         return rounding.excess(gap, noise * rounding.gain(forward or call), natural=natural, kinked=kinked)
 
 

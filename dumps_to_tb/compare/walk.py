@@ -22,7 +22,6 @@ from dumps_to_tb.compare.sheet import Sheet, described, measures, open_sheet
 from dumps_to_tb.compare.slots import pair_tensors
 from dumps_to_tb.dump_files import DumpFiles, Place, pair_places, read_or_note
 from monitor.messages import InputError
-from monitor.records.dump import EntryName
 from monitor.records.dump_reader import DumpPart
 
 
@@ -154,7 +153,6 @@ class _Walk:
             counts["by_checksums"] += gap.same_checksum is not None
 
     def _difference(self, a: Call, b: Call, gaps: list[Gap], fault: Fault, judge: Judge) -> Difference:
-        module = a.name if a.name.is_module else EntryName.parse(a.entry.parent or "")
         return Difference(
             a.entry.name,
             b.entry.name,
@@ -165,7 +163,7 @@ class _Walk:
             fault.gap.relative,
             " ".join([explain(fault), *self._hints(a, b, fault, judge)]),
             fault.detail or None if fault.cause == "weight" else None,
-            module.module_path if module.is_module else None,
+            a.entry.module_path,
             a.entry.source or b.entry.source,
             {gap.a.leaf.slot: measures(a, b, gap) for gap in gaps},
         )
@@ -175,7 +173,7 @@ class _Walk:
             yield f"A has {call.entry.name} where B has {other.entry.name}."
         if judge.unseen_mask and fault.cause in ("call", "input"):
             yield f"The dropout mask of {judge.unseen_mask.entry.name} may differ too: statistics cannot tell."
-        forward = call.name._replace(direction="forward")
+        forward = call.name.forward
         if fault.cause == "call" and not any(one.name == forward and one.side("input") for one in self.calls[0]):
             yield "The dump does not hold all its inputs, though, so the cause may lie before it."
         if fault.cause != "input" or fault.because is None:

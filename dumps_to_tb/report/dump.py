@@ -11,12 +11,11 @@ from dumps_to_tb.report.content import Findings
 from dumps_to_tb.text import counted, shown
 from monitor.diagnosis.origin import Origin, OriginFinder
 from monitor.messages import InputError
-from monitor.records.dump import Entry, EntryName, Leaf
+from monitor.records.dump import UPDATING, EntryName, Leaf
 from monitor.records.dump_reader import DumpPart
 from monitor.records.incidents import Incident, Phase, Verdict
 
 _MAX_INPUTS = 8
-_UPDATING = ("optimizer", "clip_grad")
 _ADVICE = {
     "forward": "Look at the range of its inputs. Keep them inside what the call allows, or use a wider dtype there.",
     "backward": (
@@ -112,7 +111,7 @@ def _first(place: Place, part: DumpPart) -> list[_Found]:
 def _phase(origin: Origin) -> Phase:
     if origin.cause == "rank":
         return "reduce"
-    if origin.entry.parent in _UPDATING:
+    if origin.entry.parent in UPDATING:
         return "update"
     is_saved = EntryName.parse(origin.entry.name).direction == "debug"
     return "data" if origin.cause == "input" and origin.phase == "forward" and not is_saved else origin.phase
@@ -120,7 +119,7 @@ def _phase(origin: Origin) -> Phase:
 
 def _incident(first: _Found, others: list[_Found]) -> Incident:
     origin, entry = first.origin, first.origin.entry
-    name, module = EntryName.parse(entry.name), _module(entry)
+    name, module = EntryName.parse(entry.name), entry.module_path
     inputs = [leaf for leaf in entry.leaves() if leaf.side != "output" and leaf.is_tensor][:_MAX_INPUTS]
     evidence: dict[str, Any] = {"cause": origin.cause, "slot": origin.slot, "module": module}
     evidence |= {leaf.slot: _summary(leaf) for leaf in (*inputs, origin.leaf)}
@@ -137,14 +136,9 @@ def _incident(first: _Found, others: list[_Found]) -> Incident:
         origin.message + inside,
         {key: value for key, value in evidence.items() if value is not None},
         _ADVICE[origin.phase if origin.cause == "call" else origin.cause],
-        op=f"{name.prefix}.{name.subject}" if name.prefix and not name.is_module else None,
+        op=name.label if name.prefix and not name.is_module else None,
         source=entry.source,
     )
-
-
-def _module(entry: Entry) -> str | None:
-    names = (EntryName.parse(name) for name in (entry.name, entry.parent or ""))
-    return next((name.module_path for name in names if name.is_module), None)
 
 
 def _summary(leaf: Leaf) -> str:

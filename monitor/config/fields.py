@@ -21,6 +21,11 @@ def whole_number(name: str, value: Any, least: int = 0) -> int:
     return int(value)
 
 
+def as_list(value: Any) -> list[Any]:
+    """For an argument that takes none, one or several."""
+    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+
+
 def listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 

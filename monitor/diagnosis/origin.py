@@ -168,7 +168,7 @@ class OriginFinder:
     def _backward(self, entry: Entry, name: EntryName, inputs: list[Leaf], outputs: list[Leaf]) -> Origin | None:
         if spoilt := [leaf for leaf in inputs if holds(leaf)]:
             return _arrival(entry, spoilt[0])
-        if (forward := name._replace(direction="forward")) in self._bad_forwards:
+        if (forward := name.forward) in self._bad_forwards:
             self.first = self.first or self._bad_forwards[forward]
             self._causes_within.add(_around(entry, name))
             return None

@@ -14,7 +14,8 @@ from monitor.pytorch.measure import Scale, fetch_scalar
 from monitor.pytorch.nested import tensors_in
 from monitor.recording.recorder import Recorder
 
-_engine: Any = torch.autograd.Variable._execution_engine
+engine: Any = torch.autograd.Variable._execution_engine
+next_node_number = torch._C._autograd._get_sequence_nr
 
 
 def in_backward() -> bool:
@@ -73,7 +74,7 @@ class BackwardTracker:
                 recorder.frame.noticed_scalars["loss_scale"] = [fetch_scalar(scale)]
             self._emit("start_backward")
         # Queued twice over, to come after the callback in which DDP writes back the reduced gradients.
-        _engine.queue_callback(lambda: _engine.queue_callback(partial(self._finish, ends_micro_step)))
+        engine.queue_callback(lambda: engine.queue_callback(partial(self._finish, ends_micro_step)))
 
     def _end(self, ends_micro_step: bool) -> None:
         self.running = False

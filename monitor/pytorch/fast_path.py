@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -28,9 +28,9 @@ def may_take_fast_path(module: nn.Module, arguments: Any) -> bool:
 class LiftedHooks:
     """Takes our hooks off an encoder layer and its children for the length of one call."""
 
-    def __init__(self, layer: nn.Module, hooks: Sequence[ModuleHooks], after: Callable[..., None]) -> None:
+    def __init__(self, layer: nn.Module, hooks: Mapping[nn.Module, ModuleHooks], after: Callable[..., None]) -> None:
         self._layer = layer
-        self._hooks = hooks
+        self._hooks = [hooks[module] for module in layer.modules() if module in hooks]
         self._after = after
         self._global_hook: RemovableHandle | None = None
 

@@ -53,8 +53,7 @@ class ForwardTracker:
                 self._hooks[site.module].add()
         for site, after in afters.items():
             if isinstance(site.module, nn.TransformerEncoderLayer):
-                inside = [self._hooks[module] for module in site.module.modules() if module in self._hooks]
-                self._lifted[site] = LiftedHooks(site.module, inside, after)
+                self._lifted[site] = LiftedHooks(site.module, self._hooks, after)
 
     def detach(self) -> None:
         self.unwind()

@@ -51,6 +51,13 @@ def shield(callback: Callable[..., object], fail: Callable[[Exception], None]) -
     return shielded
 
 
+def tensor_hook(hook: Callable[..., None], *args: Any) -> Hook:
+    """`hook` with its first arguments bound. The mark keeps torch from warning that a pickled tensor loses it."""
+    bound: Any = partial(hook, *args)
+    bound.__torch_unserializable__ = True
+    return bound
+
+
 def untraced(hook: Hook) -> Hook:
     """For hooks that must run even inside compiled code, at the price of a graph break."""
     return torch.compiler.disable(hook)

@@ -81,6 +81,13 @@ class Inventory:
     def device(self) -> torch.device:
         return self.weights[0].parameter.device if self.weights else torch.device("cpu")
 
+    def full_name(self, vpp_stage: int, name: str) -> str:
+        """As in a dump, which has no column for the stage."""
+        return f"{vpp_stage}.{name}" if len(self.models) > 1 else name
+
+    def named_parameters(self) -> dict[str, nn.Parameter]:
+        return {self.full_name(weight.origin.vpp_stage, weight.name): weight.parameter for weight in self.weights}
+
     def same_as(self, other: Inventory) -> bool:
         return self._seen == other._seen and self.modules == other.modules
 

@@ -39,6 +39,11 @@ def check_models(models: Sequence[Any]) -> None:
             raise InputError(f"The model must be a torch.nn.Module or a list of them, not a {type(model).__name__}.")
 
 
+def has_closure(args: Sequence[Any], kwargs: dict[str, Any] | None) -> bool:
+    """For the arguments that an optimizer's step hook gets, the first of which is the optimizer."""
+    return any(map(callable, (*args[1:], (kwargs or {}).get("closure"))))
+
+
 def parameter_ids(optimizer: Optimizer) -> list[int]:
     return [id(parameter) for group in optimizer.param_groups for parameter in group["params"]]
 

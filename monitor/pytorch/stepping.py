@@ -16,7 +16,7 @@ from monitor.pytorch.gate import Gate
 from monitor.pytorch.hooks import Hook, shield, untraced
 from monitor.pytorch.inventory import Weight
 from monitor.pytorch.measure import fetch_scalar
-from monitor.pytorch.parts import parameter_ids
+from monitor.pytorch.parts import has_closure, parameter_ids
 from monitor.pytorch.probe import Context
 from monitor.pytorch.scaler import ScalerWatch, calling_scaler
 from monitor.recording.frame import Frame
@@ -145,8 +145,7 @@ class StepTracker:
             self._close(late=True)
         update = self._start_update(optimizer)
         self._open[key] = (update, 1)
-        has_closure = any(map(callable, (*args[1:], (kwargs or {}).get("closure"))))
-        if not (has_closure or unknown_scaler):
+        if not (has_closure(args, kwargs) or unknown_scaler):
             self._emit("gradients_ready", update)
             self._has_new_gradients = False
             self._screen(update)

@@ -62,8 +62,8 @@ class Culprits:
             return {}
         if search.origin is None:
             return {"evidence": incident.evidence | {"replay": search.details}} if search.details else {}
-        entry, name = search.origin.entry, EntryName.parse(search.origin.entry.name)
-        op = f"{name.prefix}.{name.subject}"
+        entry = search.origin.entry
+        op = EntryName.parse(entry.name).label
         facts = {"entry": entry.name, "op": op, "source": entry.source, "message": search.origin.message}
         changes = {"evidence": incident.evidence | {"replay": facts | search.details}}
         # Where the NaN only followed from something else, its call is not the incident's cause.

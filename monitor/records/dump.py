@@ -12,6 +12,9 @@ from typing import Any, Literal, NamedTuple, cast
 FORMAT_VERSION = 1
 TENSOR_DIRECTORY = "dump_tensor_data"
 MODULE_PREFIXES = ("Module", "Cell")
+UPDATING = ("optimizer", "clip_grad")
+"""The parents of the calls that a weight's update makes."""
+STATISTICS = ("Max", "Min", "Mean", "Norm", "nans", "infs")
 MAX_NESTING = 32
 
 Direction = Literal["forward", "backward", "parameters_grad", "debug", ""]
@@ -71,6 +74,15 @@ class EntryName(NamedTuple):
     @property
     def is_module(self) -> bool:
         return self.prefix in MODULE_PREFIXES
+
+    @property
+    def label(self) -> str:
+        """Such as `Torch.log`."""
+        return f"{self.prefix}.{self.subject}"
+
+    @property
+    def forward(self) -> EntryName:
+        return self._replace(direction="forward")
 
     @property
     def module_path(self) -> str:
@@ -173,6 +185,12 @@ class Entry:
         takes_weights = not name.is_module and _TAKES_WEIGHTS.fullmatch(name.operation)
         placed = takes_weights and "".join(leaf.path[:1]) not in data and "float" in leaf.dtype
         return "" if placed or named == "" else None
+
+    @property
+    def module_path(self) -> str | None:
+        """Of the module that it is, or is in."""
+        names = (EntryName.parse(name) for name in (self.name, self.parent or ""))
+        return next((name.module_path for name in names if name.is_module), None)
 
     @property
     def source(self) -> str | None:

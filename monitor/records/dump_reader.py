@@ -152,7 +152,7 @@ def _was_sorted(names: list[str]) -> bool:
 
 
 def _forward_of(name: str) -> str:
-    return str(EntryName.parse(name)._replace(direction="forward"))
+    return str(EntryName.parse(name).forward)
 
 
 def _parents(content: dict[str, Any]) -> Iterator[tuple[str, str]]:

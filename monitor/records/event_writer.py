@@ -78,13 +78,16 @@ def encode_table(table: Table) -> bytes:
 
 
 def encode_incidents(incidents: Iterable[Incident]) -> bytes:
+    return b"".join(encode_text("incidents", _wrapped(str(incident))) for incident in incidents)
+
+
+def encode_text(tag: str, text: str) -> bytes:
     summary = summary_pb2.Summary()
-    for incident in incidents:
-        value = summary.value.add(tag="incidents")
-        value.metadata.plugin_data.plugin_name = "text"
-        value.tensor.dtype = types_pb2.DT_STRING
-        # The Text tab renders Markdown, except inside <pre>.
-        value.tensor.string_val.append(_utf8(f"<pre>{html.escape(_wrapped(str(incident)))}</pre>"))
+    value = summary.value.add(tag=tag)
+    value.metadata.plugin_data.plugin_name = "text"
+    value.tensor.dtype = types_pb2.DT_STRING
+    # The Text tab renders Markdown, except inside <pre>.
+    value.tensor.string_val.append(_utf8(f"<pre>{html.escape(text)}</pre>"))
     return summary.SerializeToString()
 
 

@@ -13,10 +13,11 @@ import torch
 from torch import Tensor
 
 from monitor.dumping.collector import Call
+from monitor.pytorch.backward import next_node_number
 from monitor.pytorch.dump.apis import Api, Writes
 from monitor.pytorch.dump.call_sites import arguments_at, caller_of, label_at
 from monitor.pytorch.dump.context import Context
-from monitor.pytorch.dump.routes import api_route, next_node_number
+from monitor.pytorch.dump.routes import api_route
 from monitor.pytorch.dump.tensors import Unread
 from monitor.pytorch.nested import tensors_in
 

@@ -16,25 +16,20 @@ from monitor.config.dump_settings import DumpSettings
 from monitor.dumping.disk import TENSOR_SHARE, Budget
 from monitor.messages import InputError, did_you_mean, logger
 from monitor.pytorch.dump.checksums import checksum
-from monitor.pytorch.hooks import shield
+from monitor.pytorch.hooks import shield, untraced
 from monitor.pytorch.inventory import Inventory
 from monitor.pytorch.measure import Meter, readable, widened
-from monitor.pytorch.parts import parameter_ids
+from monitor.pytorch.parts import has_closure, parameter_ids
 from monitor.pytorch.process import is_distributed, own_rank
 from monitor.recording.exits import close_at_exit
 from monitor.records.grad_probe_writer import GradProbeWriter, Summary
-
-
-def _named_parameters(models: Sequence[nn.Module]) -> dict[str, Tensor]:
-    weights = Inventory(models).weights
-    return {f"{w.origin.vpp_stage}.{w.name}" if len(models) > 1 else w.name: w.parameter for w in weights}
 
 
 class GradProbe:
     """Lives in torch's global optimizer hooks, and so holds the models weakly."""
 
     def __init__(self, settings: DumpSettings, root: Path, budget: Budget, models: Sequence[nn.Module], step: int):
-        options, names = settings.grad_probe, _named_parameters(models)
+        options, names = settings.grad_probe, Inventory(models).named_parameters()
         for name in options.param_list:
             if name not in names and not is_distributed():  # it may belong to another pipeline stage
                 raise InputError(f"grad_probe.param_list: the model has no {name!r}.{did_you_mean(name, names)}")
@@ -47,8 +42,8 @@ class GradProbe:
         self._meter = Meter(0.0, lambda _tensor: None)
         self._told_of_budget = False
         self._handles = [
-            register_optimizer_step_pre_hook(torch.compiler.disable(shield(self._before_step, self._fail))),
-            register_optimizer_step_post_hook(torch.compiler.disable(shield(self._after_step, self._fail))),
+            register_optimizer_step_pre_hook(untraced(shield(self._before_step, self._fail))),
+            register_optimizer_step_post_hook(untraced(shield(self._after_step, self._fail))),
         ]
         self._closed = False
         close_at_exit(self)
@@ -69,11 +64,11 @@ class GradProbe:
         logger.warning("grad_probe is switched off from step %d; training goes on. %r", self.step, error)
 
     def _before_step(self, optimizer: Any, args: Any, kwargs: dict[str, Any]) -> None:
-        if not _has_closure(args, kwargs):
+        if not has_closure(args, kwargs):
             self._record(optimizer)
 
     def _after_step(self, optimizer: Any, args: Any, kwargs: dict[str, Any]) -> None:
-        if _has_closure(args, kwargs):  # its backward ran inside the step
+        if has_closure(args, kwargs):  # its backward ran inside the step
             self._record(optimizer)
 
     def _record(self, optimizer: Any) -> None:
@@ -81,7 +76,7 @@ class GradProbe:
             return
         models = [model for reference in self._models if (model := reference()) is not None]
         if len(models) == len(self._models):  # a wrapper that was made only for us is gone
-            self._parameters = weakref.WeakValueDictionary(_named_parameters(models))
+            self._parameters = weakref.WeakValueDictionary(Inventory(models).named_parameters())
         held = set(parameter_ids(optimizer))
         parameters = {name: value for name, value in self._parameters.items() if id(value) in held}
         if not parameters or any(isinstance(inner, torch.optim.Optimizer) for inner in vars(optimizer).values()):
@@ -133,10 +128,6 @@ class GradProbe:
             self._told_of_budget = True
             logger.warning("grad_probe leaves out files from step %d: %s.", self.step, self._budget.reason)
         return has_room
-
-
-def _has_closure(args: Any, kwargs: dict[str, Any]) -> bool:
-    return any(callable(value) for value in (*args[1:], kwargs.get("closure")))
 
 
 def _dense(gradient: Tensor) -> Tensor:

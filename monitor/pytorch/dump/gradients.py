@@ -15,10 +15,9 @@ from torch.utils.hooks import RemovableHandle
 
 from monitor.dumping.collector import Call, Collector
 from monitor.dumping.values import NULL
+from monitor.pytorch.backward import engine
 from monitor.pytorch.dump.routes import Port, Route
-from monitor.pytorch.hooks import Hook
-
-_engine: Any = torch.autograd.Variable._execution_engine
+from monitor.pytorch.hooks import Hook, tensor_hook
 
 Gradients = Sequence[Tensor | None]
 
@@ -91,8 +90,7 @@ class BackwardEntries:
         trainable = {name: parameter for name, parameter in parameters.items() if parameter.requires_grad}
         for name, parameter in trainable.items():
             if (key := (forward.label, id(parameter))) not in self._parameter_hooks:
-                hook: Any = partial(self._on_parameter, forward, name, len(trainable))
-                hook.__torch_unserializable__ = True
+                hook = tensor_hook(self._on_parameter, forward, name, len(trainable))
                 self._parameter_hooks[key] = (parameter.register_hook(hook), parameter)
 
     def finish(self) -> None:
@@ -108,7 +106,7 @@ class BackwardEntries:
         task = torch._C._current_graph_task_id()
         if task not in self._open:
             self._open[task], self._parameter_calls[task] = {}, {}
-            _engine.queue_callback(partial(self._on_end, task))
+            engine.queue_callback(partial(self._on_end, task))
         return task
 
     def _node_ran(

@@ -7,16 +7,17 @@ import threading
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
-from types import FrameType
 from typing import Any
 
 import torch
 from torch import nn
 
 from monitor.dumping.collector import Call
+from monitor.pytorch.backward import next_node_number
+from monitor.pytorch.dump.call_sites import caller_of
 from monitor.pytorch.dump.calls import as_outputs
 from monitor.pytorch.dump.context import Context
-from monitor.pytorch.dump.routes import Edges, input_edges, module_route, next_node_number, passed_through
+from monitor.pytorch.dump.routes import Edges, input_edges, module_route, passed_through
 from monitor.pytorch.fast_path import LiftedHooks, may_take_fast_path
 from monitor.pytorch.hooks import ModuleHooks
 from monitor.pytorch.nested import tensors_in
@@ -61,8 +62,7 @@ class ModuleCalls:
                 self._hooks[module].add()
         for module in self._hooks:
             if isinstance(module, nn.TransformerEncoderLayer):
-                inside = [self._hooks[child] for child in module.modules() if child in self._hooks]
-                self._lifted[module] = LiftedHooks(module, inside, self._after)
+                self._lifted[module] = LiftedHooks(module, self._hooks, self._after)
 
     def detach(self) -> None:
         while self._lifted:
@@ -87,7 +87,7 @@ class ModuleCalls:
 
     def _enter(self, own: nn.Module, label: str, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         collector = self._collector
-        call = self._context.begin(label, _caller(sys._getframe(1)), is_module=True)
+        call = self._context.begin(label, caller_of(sys._getframe(1)), is_module=True)
         visit = _Visit(module, call, {})
         self._thread.visits.append(visit)
         parameters = {name: parameter for name, parameter in module._parameters.items() if parameter is not None}
@@ -122,10 +122,3 @@ class ModuleCalls:
                 backward.follow_passage(call, outputs[0], slot, visit.input_count)
             else:
                 backward.follow(call, module_route(outputs, made, visit.edges, visit.input_count), made.start)
-
-
-def _caller(frame: FrameType) -> FrameType:
-    """Past our own frames, to torch's call of the hook."""
-    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith("monitor."):
-        frame = frame.f_back
-    return frame

@@ -13,8 +13,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-next_node_number = torch._C._autograd._get_sequence_nr
-
 
 class Port(NamedTuple):
     slot: int

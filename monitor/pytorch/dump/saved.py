@@ -13,6 +13,7 @@ from torch.utils.hooks import RemovableHandle
 from monitor.dumping.collector import Call
 from monitor.dumping.values import NULL, Describer, Keys
 from monitor.pytorch.dump.context import Context
+from monitor.pytorch.hooks import tensor_hook
 
 _SLOT = "\1"  # JSON text never holds one
 
@@ -55,8 +56,7 @@ class SavedValues:
     def _hook(self, gradients: _Gradients, tensor: Any, path: Keys) -> str:
         if not (isinstance(tensor, Tensor) and tensor.requires_grad):
             return NULL
-        hook: Any = partial(self._on_gradient, gradients, len(gradients.slots), path)
-        hook.__torch_unserializable__ = True
+        hook = tensor_hook(self._on_gradient, gradients, len(gradients.slots), path)
         gradients.handles.append(tensor.register_hook(hook))
         gradients.slots.append(None)
         return _SLOT

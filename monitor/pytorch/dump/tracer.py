@@ -87,17 +87,16 @@ class Tracer:
             shield(action, self._collector.output.fail)(*args)
 
     def _attach(self, models: Sequence[nn.Module], tokens: range | None, root: str, eager: bool) -> None:
-        context, inventory = self.context, Inventory(models)
-
-        def path(stage: int, name: str) -> str:
-            return ".".join(filter(None, (root, str(stage) if len(models) > 1 else "", name)))
-
+        context, inventory, prefix = self.context, Inventory(models), root and f"{root}."
         self._collector.output.mark(complete=False)
         context.tensors.memo.clear()
-        context.tensors.parameter_names = {id(w.parameter): path(w.origin.vpp_stage, w.name) for w in inventory.weights}
+        context.tensors.parameter_names = {
+            id(value): prefix + name for name, value in inventory.named_parameters().items()
+        }
         context.active = True
         if self._collector.settings.has_modules:
-            self._modules.attach((path(*site.key), site.module) for site in inventory.sites if site.name)
+            inner = (site for site in inventory.sites if site.name)
+            self._modules.attach((prefix + inventory.full_name(*site.key), site.module) for site in inner)
         roots = {site.module for site in inventory.sites if not site.name}
         self._every_module.attach(roots, {site.module for site in inventory.sites}, tokens)
         if self.interception:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from monitor.pytorch.backward import inside_custom_function
+from monitor.pytorch.backward import inside_custom_function, next_node_number
 from monitor.pytorch.events import Visit
 from monitor.pytorch.inventory import Site
 from monitor.pytorch.nested import numbered, tensors_in
@@ -129,7 +129,7 @@ class Activations(Probe):
             calls = self._checkpointed.setdefault((visit.site, name), [])
             if calls and calls[0][1].forward.expired:
                 calls.clear()
-            calls.append((torch._C._autograd._get_sequence_nr(), visit, has_tap))
+            calls.append((next_node_number(), visit, has_tap))
 
 
 def _may_write_unseen(site: Site) -> bool:

@@ -5,14 +5,12 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Any
 
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from monitor.pytorch.events import Update
-from monitor.pytorch.hooks import Hook
+from monitor.pytorch.hooks import Hook, tensor_hook
 from monitor.pytorch.inventory import Weight
 from monitor.pytorch.measure import Scale
 from monitor.pytorch.probe import Context, Probe, add_rows
@@ -125,9 +123,7 @@ class Gradients(Probe):
 
     def _weakly(self, handler: str, track: _Track) -> Hook:
         """The collector does not see through a parameter's hooks, so a strong one would keep the model for ever."""
-        hook: Any = partial(_call_weakly, weakref.ref(self), handler, id(track))
-        hook.__torch_unserializable__ = True
-        return hook
+        return tensor_hook(_call_weakly, weakref.ref(self), handler, id(track))
 
     def _arrive(self, track: _Track, gradient: Tensor | None) -> None:
         # Only kept when it will be added to `.grad`: a reference would stop autograd from taking over the tensor.

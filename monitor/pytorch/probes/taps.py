@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from monitor.pytorch.events import Visit
+from monitor.pytorch.hooks import tensor_hook
 from monitor.pytorch.probe import Context, Probe, add_row
 from monitor.recording.readings import Reading, Row
 
@@ -73,9 +74,7 @@ class Taps:
         if node is None:
             if base is not None and base.requires_grad:  # a view taken with gradients off never gets one
                 return None
-            hook: Any = partial(self._on_leaf, tap)
-            hook.__torch_unserializable__ = True
-            self._leaves.append((tap, tensor.register_hook(hook)))
+            self._leaves.append((tap, tensor.register_hook(tensor_hook(self._on_leaf, tap))))
             return tap
         view, base_node = None, None if base is None else base.grad_fn
         if base is not None and base_node is not None:

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from monitor.pytorch.backward import next_node_number
 from monitor.pytorch.dump.operators import with_tensors_restored
-from monitor.pytorch.dump.routes import next_node_number
 from monitor.pytorch.nested import tensors_in
 
 MAX_SECONDS = 60.0

@@ -133,10 +133,10 @@ class Rerun:
         self._outcome.entries.append(entry)
         if origin := self._suspects.observe(entry):
             name = EntryName.parse(origin.entry.name)
-            packed = self._arguments.pack(str(name._replace(direction="forward")), f"{name.prefix}.{name.subject}")
+            packed = self._arguments.pack(str(name.forward), name.label)
             self._outcome.files = {"call.pt": packed} if packed else {}
-        if entry.name.endswith(".backward"):
-            self._arguments.release_gradients(entry.name.removesuffix("backward") + "forward")
+        if (name := EntryName.parse(entry.name)).direction == "backward":
+            self._arguments.release_gradients(str(name.forward))
 
 
 def _nothing(_tensor: Tensor) -> None:
