@@ -113,14 +113,10 @@ class PrecisionDebugger:
             raise InputError(f"{need} needs the model: call start(model).")
         if tracer := self._tracer or self._open(rank_id):
             tracer.attach(models, tokens=tokens)
-            if self._functions:
-                self._functions.tracer = tracer
 
     @_AlsoOnClass
     def stop(self) -> None:
         """Stops collecting, and completes the files. A further `start` in the same step adds to them."""
-        if self._functions:
-            self._functions.tracer = None
         if self._tracer:
             self._tracer.detach()
 
@@ -167,13 +163,11 @@ class PrecisionDebugger:
         """Dumps the function `api` of `module` as `<api_prefix>.<api>`. The prefix defaults to the module's name."""
         if not (isinstance(api, str) and isinstance(api_prefix, str | None)):
             raise InputError('Give the function and the prefix by name, as in register_custom_api(ops, "fused_add").')
-        functions = self._functions = self._functions or _adapter().RegisteredFunctions()
-        functions.register(module, api, api_prefix)
-        functions.tracer = self._tracer
+        self._registered().register(module, api, api_prefix)
 
     @_AlsoOnClass
     def restore_custom_api(self, module: Any, api: str) -> None:
-        (self._functions or _adapter().RegisteredFunctions()).restore(module, api)
+        self._registered().restore(module, api)
 
     def close(self) -> None:
         """Ends the step, grad_probe and all registrations. Files are also completed when the process exits."""
@@ -189,6 +183,11 @@ class PrecisionDebugger:
             _adapter().check_models(models)
             self._models = list(map(weakref.ref, models))
         return [alive for reference in self._models if (alive := reference()) is not None]
+
+    def _registered(self) -> RegisteredFunctions:
+        if self._functions is None:
+            self._functions = _adapter().RegisteredFunctions(lambda: self._tracer)
+        return self._functions
 
     def _reload(self) -> None:
         try:
@@ -212,8 +211,6 @@ class PrecisionDebugger:
         return self._tracer
 
     def _close_step(self) -> None:
-        if self._functions:
-            self._functions.tracer = None
         tracer, self._tracer = self._tracer, None
         if tracer:
             tracer.close()

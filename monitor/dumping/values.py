@@ -36,7 +36,7 @@ class Late(NamedTuple):
     tail: str
 
     def text(self) -> str:
-        return self.head + statistics_text(self.reading, is_scalar='"shape": []' in self.head) + self.tail
+        return self.head + statistics_text(self.reading) + self.tail
 
 
 class Tensors(Protocol):
@@ -65,9 +65,9 @@ def tensor_head(kind: str, dtype: Any, shape: tuple[int, ...]) -> str:
     return f'{{"type": "{kind}", "dtype": {quoted(str(dtype))}, "shape": {list(shape)}, '
 
 
-def statistics_text(reading: Reading, *, is_scalar: bool) -> str:
+def statistics_text(reading: Reading) -> str:
     norm, low, high, mean, _, nans, infs = reading.source.result()[reading.row].tolist()
-    dtype, shown_norm = reading.dtype, high if is_scalar else norm
+    dtype, shown_norm = reading.dtype, norm if reading.shape else high
     if not norm < math.inf:
         counts = {"nans": int(nans), "infs": int(infs)} if nans or infs else {}
         return json.dumps({"Max": high, "Min": low, "Mean": mean, "Norm": shown_norm} | counts)[1:-1]

@@ -74,12 +74,9 @@ class GradProbe:
     def _record(self, optimizer: Any) -> None:
         if self._closed:
             return
-        models = [model for reference in self._models if (model := reference()) is not None]
-        if len(models) == len(self._models):  # a wrapper that was made only for us is gone
-            self._parameters = weakref.WeakValueDictionary(Inventory(models).named_parameters())
         held = set(parameter_ids(optimizer))
-        parameters = {name: value for name, value in self._parameters.items() if id(value) in held}
-        if not parameters or any(isinstance(inner, torch.optim.Optimizer) for inner in vars(optimizer).values()):
+        is_ours = any(id(value) in held for value in self._parameters.values()) or self._parameters_in(held)
+        if not is_ours or any(isinstance(inner, torch.optim.Optimizer) for inner in vars(optimizer).values()):
             return  # another model's, or a wrapper whose inner optimizer will step too
         if id(optimizer) in self._stepped:
             self.restart_at(self.step + 1)
@@ -93,13 +90,20 @@ class GradProbe:
             )
             self._budget.look_at(self._root)
         summaries = []
-        for name, parameter in parameters.items():
+        for name, parameter in self._parameters_in(held).items():
             gradient = getattr(parameter, "main_grad", parameter.grad)
             gradient = getattr(gradient, "_local_tensor", gradient)
             wanted = name in options.param_list or not options.param_list
             if wanted and gradient is not None and gradient.numel() and readable(gradient):
                 summaries.append(self._summarise(self._writer, name, _dense(gradient)))
         self._budget.used += self._writer.add(summaries)
+
+    def _parameters_in(self, held: set[int]) -> dict[str, nn.Parameter]:
+        """Walks the models anew, since their parameters may have been replaced."""
+        models = [model for reference in self._models if (model := reference()) is not None]
+        if len(models) == len(self._models):  # a wrapper that was made only for us is gone
+            self._parameters = weakref.WeakValueDictionary(Inventory(models).named_parameters())
+        return {name: value for name, value in self._parameters.items() if id(value) in held}
 
     def _summarise(self, writer: GradProbeWriter, name: str, gradient: Tensor) -> Summary:
         level, reading = self._options.grad_level, self._meter.measure(gradient)

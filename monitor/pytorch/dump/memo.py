@@ -89,4 +89,4 @@ class Memo:
         reading = self._meter.measure(tensor) if tensor.numel() else None
         if reading is None:
             return NO_STATISTICS
-        return statistics_text(reading, is_scalar=not reading.shape) if reading.source.ready() else reading
+        return statistics_text(reading) if reading.source.ready() else reading

@@ -15,8 +15,8 @@ from monitor.pytorch.dump.tracer import Tracer
 
 
 class RegisteredFunctions:
-    def __init__(self) -> None:
-        self.tracer: Tracer | None = None
+    def __init__(self, current_tracer: Callable[[], Tracer | None]) -> None:
+        self._current_tracer = current_tracer
         self._patches: dict[tuple[int, str], list[Patch]] = {}
 
     def register(self, owner: Any, name: str, prefix: str | None) -> None:
@@ -50,8 +50,8 @@ class RegisteredFunctions:
     def _wrap(self, api: Api, function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function, updated=())
         def registered(*args: Any, **kwargs: Any) -> Any:
-            tracer = self.tracer
-            if tracer is None or tracer.interception is None:
+            tracer = self._current_tracer()
+            if tracer is None or not tracer.attached or tracer.interception is None:
                 return function(*args, **kwargs)
             return tracer.interception.run(api, function, args, kwargs)
 

@@ -98,7 +98,7 @@ class Moment:
     key: object = field(default_factory=object)
     """For hooks, since a graph that the user keeps must not keep the inputs."""
     gradients: dict[int, Tensor | float] = field(default_factory=dict)
-    """By the place of the output among its tensors. Only the loss scale is kept of one that is past the budget."""
+    """By the place of the output among its tensors. A number is the norm to make up for one that is past the budget."""
 
     @classmethod
     def now(cls, site: Site, device: torch.device, args: Any, kwargs: Any) -> Moment:
