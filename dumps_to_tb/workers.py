@@ -17,30 +17,71 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
 from typing import TypeVar
 
+from dumps_to_tb.progress import Progress, listener, report_progress
 from monitor.messages import InputError, TrainerMonWarning, warn
 
 T = TypeVar("T")
 
 _SERVE = "import sys; sys.path[:] = sys.argv[1:]; from dumps_to_tb.workers import serve; serve()"
+_BACKGROUND_NICENESS = 10
 
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+class Worker:
+    """Takes one call at a time. Calls must pickle; their progress, warnings and errors come back."""
+
+    def __init__(self, *, background: bool = False) -> None:
+        command = [sys.executable, "-c", _SERVE, *map(str, sys.path)]
+        # Each BLAS library would start a thread for every core in every worker.
+        environment = os.environ | {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
+        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
+        if background and hasattr(os, "setpriority"):
+            with suppress(OSError):
+                os.setpriority(os.PRIO_PROCESS, self._process.pid, _BACKGROUND_NICENESS)
+
+    def call(self, call: Callable[[], T]) -> tuple[T, list[str]]:
+        """Its result and warnings."""
+        process = self._process
+        assert process.stdin and process.stdout
+        try:
+            pickle.dump(call, process.stdin)
+            process.stdin.flush()
+            while isinstance(reply := pickle.load(process.stdout), Progress):
+                report_progress(*reply)
+        except (EOFError, OSError, pickle.UnpicklingError):
+            raise ChildProcessError(
+                f"A worker process ended with status {process.wait()}. If memory ran out, use fewer processes."
+            ) from None
+        result, error, messages = reply
+        if error:
+            raise error
+        return result, messages
+
+    def kill(self) -> None:
+        self._process.kill()
+
+    def close(self) -> None:
+        self.kill()
+        with suppress(OSError), self._process:
+            pass
+
+
 class Workers:
     """With a count of 1, calls run in this process."""
 
     def __init__(self, count: int) -> None:
-        self._processes = [_start() for _ in range(count if count > 1 else 0)]
-        self._idle: queue.SimpleQueue[subprocess.Popen[bytes]] = queue.SimpleQueue()
-        for process in self._processes:
-            self._idle.put(process)
+        self._workers = [Worker() for _ in range(count if count > 1 else 0)]
+        self._idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
+        for worker in self._workers:
+            self._idle.put(worker)
         self._threads = ThreadPoolExecutor(max(count, 1))
 
     def run(self, calls: Sequence[Callable[[], T]]) -> Iterator[tuple[int, T]]:
-        """Each call's index and result as it ends. Calls must pickle; their warnings and errors come back."""
-        if not self._processes:
+        """Each call's index and result as it ends."""
+        if not self._workers:
             yield from ((index, call()) for index, call in enumerate(calls))
             return
         futures = {self._threads.submit(self._remote, call): index for index, call in enumerate(calls)}
@@ -52,40 +93,28 @@ class Workers:
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
-        for process in self._processes:
-            process.kill()
+        for worker in self._workers:
+            worker.kill()
         self._threads.shutdown()
-        for process in self._processes:
-            with suppress(OSError), process:
-                pass
+        for worker in self._workers:
+            worker.close()
 
     def _remote(self, call: Callable[[], T]) -> tuple[T, list[str]]:
-        process = self._idle.get()
-        assert process.stdin and process.stdout
+        worker = self._idle.get()
         try:
-            pickle.dump(call, process.stdin)
-            process.stdin.flush()
-            result, error, messages = pickle.load(process.stdout)
-        except (EOFError, OSError, pickle.UnpicklingError):
-            raise ChildProcessError(
-                f"A worker process ended with status {process.wait()}. If memory ran out, use fewer processes."
-            ) from None
+            return worker.call(call)
         finally:
-            self._idle.put(process)
-        if error:
-            raise error
-        return result, messages
-
-
-def _start() -> subprocess.Popen[bytes]:
-    command = [sys.executable, "-c", _SERVE, *map(str, sys.path)]
-    # Each BLAS library would start a thread for every core in every worker.
-    environment = os.environ | {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
-    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
+            self._idle.put(worker)
 
 
 def serve() -> None:
     replies, sys.stdout = sys.stdout.buffer, sys.stderr
+
+    def reply(content: object) -> None:
+        pickle.dump(content, replies)
+        replies.flush()
+
+    listener.set(reply)
     with suppress(EOFError, KeyboardInterrupt, BrokenPipeError):
         while True:
             call = pickle.load(sys.stdin.buffer)
@@ -96,5 +125,4 @@ def serve() -> None:
                     result = call()
                 except (InputError, OSError) as raised:
                     error = raised
-            pickle.dump((result, error, [str(warning.message) for warning in caught]), replies)
-            replies.flush()
+            reply((result, error, [str(warning.message) for warning in caught]))

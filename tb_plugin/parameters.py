@@ -41,6 +41,10 @@ class Parameters:
             raise InputError(f"The parameter {name!r} is {value!r}; it must be a whole number from 0.")
         return int(value)
 
+    def wait(self) -> float | None:
+        """The seconds, from `wait` in milliseconds, after which the page would rather hear how far the work is."""
+        return min(self.integer("wait", 0) / 1000, 3600) if "wait" in self._arguments else None
+
     def rank(self, ranks: Sequence[int], default: int | None = None) -> int:
         rank = self.integer("rank", ranks[0] if default is None else default)
         if rank not in ranks:

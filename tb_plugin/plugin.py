@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable
 from functools import cached_property, partial
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +17,10 @@ from tb_plugin.assets import serve_asset
 if TYPE_CHECKING:
     from tb_plugin.logdir import Logdir
 
-_ROUTES = ("runs", "run", "timeline", "heatmap", "layer")
+_ROUTES = {
+    "routes": ("runs", "run", "timeline", "heatmap", "layer"),
+}
+"""By module. Each is a function of the log directory and the request's parameters."""
 _SEARCH_WAIT_SECONDS = 10
 
 
@@ -36,7 +41,9 @@ class TrainerMonPlugin(base_plugin.TBPlugin):
         )
 
     def get_plugin_apps(self) -> dict[str, Any]:
-        handlers = {f"/{route}": partial(self._serve, route) for route in _ROUTES} | {"/static/*": serve_asset}
+        handlers: dict[str, Callable[[Request], Response]] = {"/static/*": serve_asset}
+        for module, routes in _ROUTES.items():
+            handlers |= {f"/{route}": partial(self._serve, module, route) for route in routes}
         return {path: Request.application(handler) for path, handler in handlers.items()}
 
     def is_active(self) -> bool:
@@ -59,7 +66,7 @@ class TrainerMonPlugin(base_plugin.TBPlugin):
 
         return Logdir(self._root)
 
-    def _serve(self, route: str, request: Request) -> Response:
-        from tb_plugin import routes
+    def _serve(self, module: str, route: str, request: Request) -> Response:
+        from tb_plugin.respond import respond
 
-        return routes.respond(getattr(routes, route), self._logdir, request)
+        return respond(getattr(import_module(f"tb_plugin.{module}"), route), self._logdir, request)

@@ -5,36 +5,20 @@
 
 from __future__ import annotations
 
-import json
-from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any, get_args
-
-from tensorboard.backend.http_util import Respond
-from werkzeug import Request, Response
 
 from dumps_to_tb import views
 from dumps_to_tb.report.content import call_facts, notes
 from dumps_to_tb.verdicts import checked_rules
-from monitor.messages import InputError
 from monitor.records.incidents import Incident
 from monitor.records.table import Table
 from tb_plugin.logdir import Logdir, OpenRun
 from tb_plugin.parameters import Parameters
+from tb_plugin.respond import Json
 
 MAX_LISTED = 100
 """Of incidents, of gaps, and of damaged files."""
-
-Json = dict[str, Any]
-
-
-def respond(route: Callable[[Logdir, Parameters], Json], logdir: Logdir, request: Request) -> Response:
-    try:
-        with logdir.lock:
-            answer, code = route(logdir, Parameters(request.args)), 200
-    except InputError as error:
-        answer, code = {"error": str(error)}, 400
-    return Respond(request, json.dumps(answer, allow_nan=False, separators=(",", ":")), "application/json", code=code)
 
 
 def runs(logdir: Logdir, _: Parameters) -> Json:

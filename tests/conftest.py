@@ -9,6 +9,14 @@ from monitor import TrainerMon
 SAMPLES = Path(__file__).resolve().parents[2] / "shared" / "msprobe" / "samples"
 
 
+@pytest.fixture(scope="session", autouse=True)
+def cache_directory(tmp_path_factory):
+    """Keeps the viewer's caches out of the home directory, also those of the processes that a test starts."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TRAINERMON_CACHE_DIR", str(path := tmp_path_factory.mktemp("cache")))
+        yield path
+
+
 @pytest.fixture(scope="session")
 def samples():
     """Real msprobe output, read in place."""
