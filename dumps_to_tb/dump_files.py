@@ -16,9 +16,9 @@ from monitor.records.dump import TENSOR_DIRECTORY
 from monitor.records.dump_reader import DumpPart, NewerFormatError, read_part
 from monitor.records.grad_probe_reader import SUMMARY_FILE, check_version
 
-_STEP = re.compile(r"step(\d{1,18})")
-_RANK = re.compile(r"rank(\d{1,9})?|proc\d+")
-_ENTRY_FILES = ("dump.json", "debug.json")
+STEP_DIRECTORY = re.compile(r"step(\d{1,18})")
+RANK_DIRECTORY = re.compile(r"rank(\d{1,9})?|proc\d+")
+ENTRY_FILES = ("dump.json", "debug.json")
 
 
 class Place(NamedTuple):
@@ -27,6 +27,8 @@ class Place(NamedTuple):
     step: int
     rank: int
     path: Path
+    boundary: Path | None = None
+    """Links that lead out of this directory are not followed."""
 
 
 @dataclass(frozen=True)
@@ -98,7 +100,7 @@ def pair_places(a: DumpFiles, b: DumpFiles) -> list[tuple[Place, Place]]:
 def read_or_note(place: Place, caveats: list[str]) -> DumpPart | None:
     """One damaged file hides no other."""
     try:
-        part = read_part(place.path)
+        part = read_part(place.path, place.boundary)
     except NewerFormatError:
         raise
     except InputError as error:
@@ -119,15 +121,15 @@ def _walk(directory: Path, pick: Callable[[Path, list[str]], list[str]], depth: 
     for name in sorted(children) if depth and not found else ():
         child = directory / name
         # Ranks of several hosts are often gathered by links.
-        may_be_link = _RANK.fullmatch(name) or _STEP.fullmatch(name)
+        may_be_link = RANK_DIRECTORY.fullmatch(name) or STEP_DIRECTORY.fullmatch(name)
         if children[name] and name != TENSOR_DIRECTORY and (may_be_link or not child.is_symlink()):
             yield from _walk(child, pick, depth - 1)
 
 
 def _entry_file(directory: Path, names: list[str]) -> list[str]:
     """A rank's directory counts without its file too, so that the loss is told."""
-    expected = _RANK.fullmatch(directory.name) and _STEP.fullmatch(directory.parent.name)
-    return [name for name in _ENTRY_FILES if name in names][:1] or (["dump.json"] if expected else [])
+    expected = RANK_DIRECTORY.fullmatch(directory.name) and STEP_DIRECTORY.fullmatch(directory.parent.name)
+    return [name for name in ENTRY_FILES if name in names][:1] or (["dump.json"] if expected else [])
 
 
 def _summaries(directory: Path, names: list[str]) -> list[str]:
@@ -135,13 +137,13 @@ def _summaries(directory: Path, names: list[str]) -> list[str]:
 
 
 def _dump_place(file: Path) -> tuple[Path, Place]:
-    directory, rank = _number(Path(os.path.abspath(file)).parent, _RANK)
-    root, step = _number(directory, _STEP)
+    directory, rank = _number(Path(os.path.abspath(file)).parent, RANK_DIRECTORY)
+    root, step = _number(directory, STEP_DIRECTORY)
     return root, Place(step, rank, file)
 
 
 def _summary_place(file: Path) -> tuple[Path, Place]:
-    root, rank = _number(Path(os.path.abspath(file)).parent, _RANK)
+    root, rank = _number(Path(os.path.abspath(file)).parent, RANK_DIRECTORY)
     return root, Place(int(file.stem.rpartition("_")[2]), rank, file)
 
 
@@ -163,12 +165,12 @@ def _one_of(path: Path, found: list[tuple[Path, Place]]) -> DumpFiles | None:
     by_number: dict[tuple[int, int], list[Place]] = {}
     for place in sorted(place for own, place in found if own == root):
         by_number.setdefault(place[:2], []).append(place)
-    places = [max(rivals, key=_modified) for rivals in by_number.values()]
+    places = [max(rivals, key=written_at) for rivals in by_number.values()]
     # A job with no process group leaves another proc<pid> each time that it is run.
     if older := sorted({p.path.parent.name for kept in places for p in by_number[kept[:2]] if p != kept}):
         warn(f"{root} holds several processes for one step and rank. Read the newest, and left out {listed(older)}.")
     return DumpFiles(root, places)
 
 
-def _modified(place: Place) -> float:
+def written_at(place: Place) -> float:
     return os.path.getmtime(place.path) if os.path.exists(place.path) else 0.0

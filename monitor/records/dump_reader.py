@@ -54,46 +54,72 @@ class DumpPart:
         return read_tensor(path)
 
 
-def read_part(path: Path) -> DumpPart:
-    """Raises where not one entry can be read."""
-    content, damage = _read_object(path, nested="data")
-    version, data = content.get("format_version"), content.get("data")
-    if version is not None and not (type(version) is int and version <= FORMAT_VERSION):
-        raise NewerFormatError(
-            f"{path} has format version {version!r}, and this release reads up to {FORMAT_VERSION}. Upgrade trainermon."
-        )
+def read_part(path: Path, boundary: Path | None = None) -> DumpPart:
+    """Raises where not one entry can be read. Links that lead out of `boundary` are not followed."""
+    content, damage = _read_object(path, boundary, nested="data")
+    check_version(path, content)
+    data = content.get("data")
     if not isinstance(data, dict) or (damage and not data):
         raise InputError(f"{path} {damage or 'is no dump: it has no object `data`'}. Restore it, or dump again.")
     caveats = [f"{path} {damage}. The {len(data)} entries before that were read."] if damage else []
-    caveats += _own_caveats(path, content)
+    caveats += own_caveats(path, content)
     if foreign := [name for name, value in data.items() if not _is_entry(name, value)]:
         caveats.append(f"{path}: left out what is no entry of a dump ({len(foreign)}), first {foreign[0][:100]!r}.")
         data = {name: value for name, value in data.items() if _is_entry(name, value)}
         if not data:
             raise InputError(f"{path} is no dump: its `data` holds no entry, but {foreign[0][:100]!r}.")
-    if _was_sorted(list(data)):
+    if was_sorted(list(data)):
         caveats.append(f"{path} lists its entries by name, so which call came first is lost. Use the original file.")
-    parents = dict(_parents(_read_side_file(path.with_name("construct.json"), caveats)))
-    stacks = dict(_stacks(_read_side_file(path.with_name("stack.json"), caveats)))
+    parents, stacks = read_side_files(path, boundary, caveats)
     entries = [
         Entry(name, value, parents.get(name), stacks.get(name) or stacks.get(_forward_of(name), ()))
         for name, value in data.items()
     ]
     modules = [name for name in {*data, *parents, *parents.values()} if EntryName.parse(name).is_module]
-    return DumpPart(path, str(content.get("task", "")), version is not None, entries, modules, caveats)
+    return DumpPart(
+        path, str(content.get("task", "")), content.get("format_version") is not None, entries, modules, caveats
+    )
 
 
-def _read_object(path: Path, nested: str | None = None) -> tuple[dict[str, Any], str]:
-    """A JSON object, and what is wrong with it. Of a damaged one, and of its member `nested`, the whole members."""
+def check_version(path: Path, content: dict[str, Any]) -> None:
+    version = content.get("format_version")
+    if version is not None and not (type(version) is int and version <= FORMAT_VERSION):
+        raise NewerFormatError(
+            f"{path} has format version {version!r}, and this release reads up to {FORMAT_VERSION}. Upgrade trainermon."
+        )
+
+
+def read_side_files(
+    path: Path, boundary: Path | None, caveats: list[str]
+) -> tuple[dict[str, str], dict[str, tuple[str, ...]]]:
+    """The parent and the stack of each entry that has one. Entries with the same stack share one tuple."""
+    parents = dict(_parents(_read_side_file(path.with_name("construct.json"), boundary, caveats)))
+    return parents, dict(_stacks(_read_side_file(path.with_name("stack.json"), boundary, caveats)))
+
+
+def check_inside(path: Path, boundary: Path | None) -> None:
+    if boundary and not Path(os.path.realpath(path)).is_relative_to(boundary):
+        raise InputError(f"{path} is a link that leads out of {boundary}, so it was not read. Copy the file there.")
+
+
+def read_json_bytes(path: Path, boundary: Path | None) -> bytes:
+    check_inside(path, boundary)
     try:
         if not path.is_file():
             raise InputError(f"{path} is missing, or is no file.")
         if path.stat().st_size > MAX_JSON_BYTES:
             fix = "Dump fewer calls, with `list` or `scope`."
             raise InputError(f"{path} is larger than the limit of {MAX_JSON_BYTES >> 30} GiB. {fix}")
-        raw = path.read_bytes()
+        with path.open("rb") as file:
+            # What a job appends meanwhile would follow the closing text that it overwrites.
+            return file.read(os.fstat(file.fileno()).st_size)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def _read_object(path: Path, boundary: Path | None, nested: str | None = None) -> tuple[dict[str, Any], str]:
+    """A JSON object, and what is wrong with it. Of a damaged one, and of its member `nested`, the whole members."""
+    raw = read_json_bytes(path, boundary)
     text = raw.decode(json.detect_encoding(raw), "replace")
     del raw
     try:
@@ -118,10 +144,10 @@ def _whole_members(text: str, position: int, nested: str | None) -> dict[str, An
     return members
 
 
-def _read_side_file(path: Path, caveats: list[str]) -> dict[str, Any]:
+def _read_side_file(path: Path, boundary: Path | None, caveats: list[str]) -> dict[str, Any]:
     """A dump may have none."""
     try:
-        content, damage = _read_object(path) if os.path.lexists(path) else ({}, "")
+        content, damage = _read_object(path, boundary) if os.path.lexists(path) else ({}, "")
     except InputError as error:
         caveats.append(str(error))
         return {}
@@ -130,7 +156,7 @@ def _read_side_file(path: Path, caveats: list[str]) -> dict[str, Any]:
     return content
 
 
-def _own_caveats(path: Path, content: dict[str, Any]) -> Iterator[str]:
+def own_caveats(path: Path, content: dict[str, Any]) -> Iterator[str]:
     if content.get("complete") is False:
         yield f"{path} is not complete: the process is still in this step, or died in it."
     if isinstance(gaps := content.get("gaps"), list):
@@ -144,7 +170,7 @@ def _is_entry(name: str, content: Any) -> bool:
     return direction == "debug" or (isinstance(content, dict) and bool(direction))
 
 
-def _was_sorted(names: list[str]) -> bool:
+def was_sorted(names: list[str]) -> bool:
     """As by a JSON formatter. A few calls may be in that order by chance, but no backward comes before its forward."""
     return names == sorted(names) and any(
         a.endswith(("backward", "backward.0")) and b == _forward_of(a) for a, b in pairwise(names)
