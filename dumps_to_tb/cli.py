@@ -18,6 +18,7 @@ from dumps_to_tb.console import plain_messages, print_result, say
 from dumps_to_tb.csv2tb import convert, convert_dumps, dumps_at, pick_run
 from dumps_to_tb.diff import DEFAULT_RTOL, Comparison, Tolerance, compare_probes, compare_runs
 from dumps_to_tb.dump_files import DumpFiles, dump_at, find_dump, find_grad_probe, holds_run
+from dumps_to_tb.export import export_parquet, export_slice
 from dumps_to_tb.report import Findings, diagnose, diagnose_dump, to_json, to_text, write_page
 from dumps_to_tb.selection import choose, choose_two, listed, refuse_run_options, runs_at
 from dumps_to_tb.text import counted, printable, strict_json
@@ -223,6 +224,41 @@ def anomalies(
         print_result(printable(anomaly.message or anomaly.key))
     say(f"Wrote {counted(len(earliest), 'alert')} to {path}.")
     raise typer.Exit(1 if earliest else 0)
+
+
+@app.command()
+def export(
+    directory: Annotated[Path, typer.Argument(metavar="DIR", help="The monitor's output, ours or msprobe's.")],
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="OUT", help="Where to write. By default, beside DIR.")
+    ] = None,
+    incident: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="Write a slice around the report's incident N, with no training data."),
+    ] = None,
+    steps: Annotated[
+        int | None, typer.Option(min=0, help="The slice's steps before the incident. By default 50, or as many as fit.")
+    ] = None,
+    run_id: RunId = None,
+    launch: LaunchId = None,
+    processes: Annotated[
+        int | None, typer.Option("--processes", "-j", min=1, help="At most this many. By default, one for each core.")
+    ] = None,
+) -> None:
+    """Write a run as partitioned Parquet, or a small slice of it for a colleague. Exporting again replaces it."""
+    with plain_messages():
+        if steps is not None and incident is None:
+            raise InputError("--steps is for a slice. Name its incident with --incident, or leave --steps out.")
+        if dumps_at(directory):
+            raise InputError(f"{directory} holds a dump. `trainermon export` takes the monitor's output directory.")
+        runs = runs_at(directory)
+        files = choose(runs, run_id, launch)
+        if len(runs) > 1 and run_id is None and launch is None:
+            warn(f"This is the newest run. --run-id picks another: {listed([run.run_id for run in runs[1:]])}.")
+        if incident is None:
+            say(export_parquet(files, output, processes or usable_cores()))
+        else:
+            say(export_slice(files, incident, output, steps))
 
 
 @app.command()
