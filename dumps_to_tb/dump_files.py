@@ -165,12 +165,12 @@ def _one_of(path: Path, found: list[tuple[Path, Place]]) -> DumpFiles | None:
     by_number: dict[tuple[int, int], list[Place]] = {}
     for place in sorted(place for own, place in found if own == root):
         by_number.setdefault(place[:2], []).append(place)
-    places = [max(rivals, key=written_at) for rivals in by_number.values()]
+    places = [max(rivals, key=lambda place: written_at(place.path)) for rivals in by_number.values()]
     # A job with no process group leaves another proc<pid> each time that it is run.
     if older := sorted({p.path.parent.name for kept in places for p in by_number[kept[:2]] if p != kept}):
         warn(f"{root} holds several processes for one step and rank. Read the newest, and left out {listed(older)}.")
     return DumpFiles(root, places)
 
 
-def written_at(place: Place) -> float:
-    return os.path.getmtime(place.path) if os.path.exists(place.path) else 0.0
+def written_at(path: Path) -> float:
+    return os.path.getmtime(path) if os.path.exists(path) else 0.0

@@ -96,7 +96,7 @@ class Comparison:
 
     def to_text(self) -> str:
         lines = [printable(f"{side.upper()}: {path}") for side, path in self.dumps.items()]
-        lines += ["", *self._verdict(), "", *wrapped(self._extent())]
+        lines += ["", *self._verdict(), "", *wrapped(self.extent)]
         sections = {"Only in A:": self.only_in_a.lines(), "Only in B:": self.only_in_b.lines()}
         for title, items in (*sections.items(), ("Note:", self.caveats[:MAX_LISTED])):
             if body := [line for item in items for line in wrapped(item, _INDENT, "  ")]:
@@ -115,7 +115,8 @@ class Comparison:
             lines += wrapped(label + text, _INDENT) if text else []
         return [*lines, "", *_table(first)]
 
-    def _extent(self) -> str:
+    @property
+    def extent(self) -> str:
         count = self.compared
         ways = [f", {count[f'by_{way}']} of them by {way}" for way in ("elements", "checksums") if count[f"by_{way}"]]
         extent = f"{counted(count['entries'], 'entry', 'entries')} in {counted(count['steps'], 'step')}"

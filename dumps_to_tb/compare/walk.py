@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import groupby
 from pathlib import Path
@@ -21,8 +21,25 @@ from dumps_to_tb.compare.result import Comparison, Difference, OnlyIn, explain
 from dumps_to_tb.compare.sheet import Sheet, described, measures, open_sheet
 from dumps_to_tb.compare.slots import pair_tensors
 from dumps_to_tb.dump_files import DumpFiles, Place, pair_places, read_or_note
+from dumps_to_tb.progress import report_progress
 from monitor.messages import InputError
 from monitor.records.dump_reader import DumpPart
+
+_PROGRESS_CALLS = 2000
+
+
+class Pair(NamedTuple):
+    """Two aligned calls, or one that only its own dump has."""
+
+    a: Call | None
+    b: Call | None
+    gaps: Sequence[Gap] = ()
+    fault: Fault | None = None
+    """Of the first pair that has one."""
+
+
+Watcher = Callable[[Place, Place], Callable[[Pair], None]]
+"""For two places, what takes their calls in order."""
 
 
 class _Found(NamedTuple):
@@ -31,8 +48,10 @@ class _Found(NamedTuple):
     difference: Difference
 
 
-def compare_dumps(a: DumpFiles, b: DumpFiles, mapping: Mapping, rtol: float, csv: Path | None) -> Comparison:
-    """Stops after the step in which they part, unless every row is wanted."""
+def compare_dumps(
+    a: DumpFiles, b: DumpFiles, mapping: Mapping, rtol: float, csv: Path | None, watcher: Watcher | None = None
+) -> Comparison:
+    """Stops after the step in which they part, unless every row is wanted. `watcher` sees each call up to there."""
     pairs = pair_places(a, b)
     only = [
         OnlyIn(
@@ -46,11 +65,12 @@ def compare_dumps(a: DumpFiles, b: DumpFiles, mapping: Mapping, rtol: float, csv
         for _, group in groupby(pairs, key=lambda pair: pair[0].step):
             found = []
             for place, other in group:
+                report_progress(f"Reading and aligning step {place.step} of rank {place.rank}")
                 parts = read_or_note(place, result.caveats), read_or_note(other, result.caveats)
                 if parts[0] and parts[1]:
                     walk = _Walk(place, (parts[0], parts[1]), mapping, result, sheet)
                     judges[place.rank] = Judge(walk.calls[0], walk.floor(), rtol, place.step, judges.get(place.rank))
-                    found += walk.run(judges[place.rank])
+                    found += walk.run(judges[place.rank], watcher(place, other) if watcher else None)
             result.compared["steps"] += 1
             if found and not result.first:
                 result.first = min(found, key=lambda one: one.order).difference
@@ -93,18 +113,25 @@ class _Walk:
         mixed = (pair for pairs in self._tensors.values() for pair in pairs if pair[0].dtype != pair[1].dtype)
         return max((rounding.unit(tensor) for pair in mixed for tensor in pair), default=rounding.FLOAT32)
 
-    def run(self, judge: Judge) -> list[_Found]:
+    def run(self, judge: Judge, watch: Callable[[Pair], None] | None) -> list[_Found]:
         result = self._result
         found: list[_Found] = []
         result.only_in_a.add(self._alone[0])
         result.only_in_b.add(self._alone[1])
-        for position, a in enumerate(self.calls[0]):
-            b = self._partners.get(a)
-            if b is None or (found and not self._sheet):
-                self._write_alone(0, a)
+        for position, (a, b) in self._side_by_side():
+            if position % _PROGRESS_CALLS == 0:
+                what = f"Comparing step {self._place.step} of rank {self._place.rank}"
+                report_progress(what, position, len(self.calls[0]))
+            if a is None or b is None or (found and not self._sheet):
+                if a:
+                    self._write_alone(0, a)
+                if watch:
+                    watch(Pair(a, b, self._gaps(a) if a and b else ()))
                 continue
-            gaps = [measure(x, y, self._values(x, y)) for x, y in self._tensors[a]]
+            gaps = self._gaps(a)
             fault = judge.judge(a, b, gaps)
+            if watch:
+                watch(Pair(a, b, gaps, None if found else fault))
             self._count(gaps)
             self._write(a, b, gaps, fault)
             if fault and not found:
@@ -118,6 +145,20 @@ class _Walk:
             flipped = f"{judge.flipped.entry.name} of step {self._place.step}"
             result.caveats.append(f"Rounding changed a discrete choice in {flipped}; what depends on it may differ.")
         return found
+
+    def _side_by_side(self) -> Iterator[tuple[int, tuple[Call | None, Call | None]]]:
+        """With the position in A. A call that only B has stands before the next that both have."""
+        in_b = {call: position for position, call in enumerate(self.calls[1])}
+        waiting = self._alone[1][::-1]
+        for position, a in enumerate(self.calls[0]):
+            b = self._partners.get(a)
+            while b and waiting and in_b[waiting[-1]] < in_b[b]:
+                yield position, (None, waiting.pop())
+            yield position, (a, b)
+        yield from ((len(self.calls[0]), (None, b)) for b in reversed(waiting))
+
+    def _gaps(self, a: Call) -> list[Gap]:
+        return [measure(x, y, self._values(x, y)) for x, y in self._tensors[a]]
 
     def _comparable(self, a: Call, b: Call) -> list[tuple[Tensor, Tensor]]:
         pairs = pair_tensors(a, b)

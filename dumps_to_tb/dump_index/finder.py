@@ -75,18 +75,20 @@ class DumpFinder:
                 ranks.setdefault(int(found[1] or 0) if found else 0, []).append(path)
         return dict(sorted(ranks.items()))
 
-    def place(self, step: int, rank: int, directories: list[Path]) -> Place:
-        """Of the newest directory. Its file may be missing, which reading it will tell."""
-        files = (directory / (self._list(directory).entry_file or ENTRY_FILES[0]) for directory in directories)
+    def places(self, dump: Path, only_step: int | None = None, only_rank: int | None = None) -> list[Place]:
         boundary = self.boundary
-        return max((Place(step, rank, file, boundary) for file in files), key=written_at)
-
-    def places(self, dump: Path) -> list[Place]:
         return [
-            self.place(step, rank, directories)
+            Place(step, rank, self._entry_file(directories), boundary)
             for step, directory in self.steps(dump).items()
+            if only_step in (None, step)
             for rank, directories in self.ranks(directory).items()
+            if only_rank in (None, rank)
         ]
+
+    def _entry_file(self, directories: list[Path]) -> Path:
+        """Of the newest directory. It may be missing, which reading it will tell."""
+        files = [directory / (self._list(directory).entry_file or ENTRY_FILES[0]) for directory in directories]
+        return max(files, key=written_at) if len(files) > 1 else files[0]
 
     def _walk(self, directory: Path, depth: int, found: Found) -> None:
         names = self._list(directory).directories

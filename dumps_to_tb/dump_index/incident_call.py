@@ -33,9 +33,8 @@ def incident_call(incident: Incident, files: RunFiles, finder: DumpFinder, found
     if own := _by_the_monitor(incident, files, finder):
         return own
     for dump in _users_dumps(files.root, found):
-        step = finder.steps(dump).get(incident.step)
-        if directories := step and finder.ranks(step).get(incident.rank):
-            module = _module_in(finder.place(incident.step, incident.rank, directories), incident.name)
+        for place in finder.places(dump, incident.step, incident.rank):
+            module = _module_in(place, incident.name)
             if module or not incident.name:
                 direction = "forward" if incident.phase in ("data", "forward") else "backward"
                 return IncidentCall(dump, incident.step, incident.rank, module and f"Module.{module}.*.{direction}")

@@ -23,7 +23,7 @@ Side = Literal["input", "output", "parameters"]
 _MODULE = re.compile(r"(Module|Cell)\.(.+)\.(forward|backward|parameters_grad)(?:\.(\d{1,18}))?", re.S)
 _API = re.compile(r"([^.]+)\.(.+)\.(\d{1,18})\.(forward|backward)", re.S)
 _SAVED = re.compile(r"(.+)\.(\d{1,18})\.debug", re.S)
-_FRAME = re.compile(r"File (.*?), line (\d{1,18}), in ")
+_FRAME = re.compile(r"File (.*?), line (\d{1,18}), in (.*?)(?:, \n\s*(.*))?", re.S)
 _FRAMEWORK_FILE = re.compile(
     r"[/\\](?:(?:site|dist)-packages[/\\](?:torch|torch_npu|mindspore)|msprobe[/\\](?:core|pytorch|mindspore))[/\\]"
     r"|^<frozen "
@@ -126,6 +126,11 @@ class Leaf(NamedTuple):
         return self.value is not None and "shape" in self.value and "dtype" in self.value
 
     @property
+    def is_stored(self) -> bool:
+        name = self.get("data_name")
+        return isinstance(name, str) and name not in ("", "-1")  # msprobe's mark for a tensor that it did not save
+
+    @property
     def dtype(self) -> str:
         """The same for every framework, such as `bfloat16`."""
         return str(self.get("dtype")).rpartition(".")[2].lower()
@@ -151,6 +156,32 @@ class Leaf(NamedTuple):
             return None if (value := self.get(key)) is None else float(value)
         except (TypeError, ValueError, OverflowError):
             return None
+
+
+class Frame(NamedTuple):
+    file: str
+    line: str
+    function: str
+    code: str
+
+    @classmethod
+    def parse(cls, text: str) -> Frame | None:
+        found = _FRAME.fullmatch(text)
+        return found and cls(*found.groups(""))
+
+    @classmethod
+    def source_among(cls, texts: Sequence[str]) -> Frame | None:
+        """The innermost that is not the framework's own."""
+        frames = [frame for text in texts if (frame := cls.parse(text))]
+        return next((frame for frame in frames if not frame.is_framework), frames[0] if frames else None)
+
+    @property
+    def is_framework(self) -> bool:
+        return bool(_FRAMEWORK_FILE.search(self.file))
+
+    @property
+    def place(self) -> str:
+        return f"{self.file}:{self.line}"
 
 
 @dataclass(slots=True, eq=False)
@@ -195,9 +226,8 @@ class Entry:
     @property
     def source(self) -> str | None:
         """`file:line` of the innermost frame that is not the framework's own."""
-        places = [found for frame in self.frames if (found := _FRAME.match(frame))]
-        own = next((place for place in places if not _FRAMEWORK_FILE.search(place[1])), places[0] if places else None)
-        return own and f"{own[1]}:{own[2]}"
+        frame = Frame.source_among(self.frames)
+        return frame.place if frame else None
 
 
 _SIDES: tuple[tuple[str, Side], ...] = (

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from monitor.messages import InputError
-from monitor.records.dump import FORMAT_VERSION, TENSOR_DIRECTORY, Entry, EntryName, Leaf
+from monitor.records.dump import FORMAT_VERSION, MODULE_PREFIXES, TENSOR_DIRECTORY, Entry, EntryName, Leaf
 from monitor.records.tensor_file import read_tensor
 
 MAX_JSON_BYTES = 2 * 2**30
@@ -43,15 +43,16 @@ class DumpPart:
 
     def tensor(self, leaf: Leaf) -> np.ndarray | None:
         """None where the dump holds its statistics only."""
-        name = leaf.get("data_name")
-        if not isinstance(name, str) or name in ("", "-1"):  # msprobe's mark for a tensor that it did not save
-            return None
-        path = self.path.parent / TENSOR_DIRECTORY / name
-        if "\0" in name or not Path(os.path.realpath(path)).is_relative_to(os.path.realpath(self.path.parent)):
-            raise InputError(
-                f"{self.path}: the tensor file {name!r} lies outside the dump. Copy it into {path.parent}."
-            )
-        return read_tensor(path)
+        return read_tensor(tensor_path(self.path, leaf)) if leaf.is_stored else None
+
+
+def tensor_path(entry_file: Path, leaf: Leaf) -> Path:
+    """Of a leaf that is stored."""
+    name = leaf.get("data_name")
+    path = entry_file.parent / TENSOR_DIRECTORY / name
+    if "\0" in name or not Path(os.path.realpath(path)).is_relative_to(os.path.realpath(entry_file.parent)):
+        raise InputError(f"{entry_file}: the tensor file {name!r} lies outside the dump. Copy it into {path.parent}.")
+    return path
 
 
 def read_part(path: Path, boundary: Path | None = None) -> DumpPart:
@@ -72,7 +73,7 @@ def read_part(path: Path, boundary: Path | None = None) -> DumpPart:
         caveats.append(f"{path} lists its entries by name, so which call came first is lost. Use the original file.")
     parents, stacks = read_side_files(path, boundary, caveats)
     entries = [
-        Entry(name, value, parents.get(name), stacks.get(name) or stacks.get(_forward_of(name), ()))
+        Entry(name, value, parents.get(name), stacks.get(name) or stacks.get(forward_of(name), ()))
         for name, value in data.items()
     ]
     modules = [name for name in {*data, *parents, *parents.values()} if EntryName.parse(name).is_module]
@@ -173,11 +174,13 @@ def _is_entry(name: str, content: Any) -> bool:
 def was_sorted(names: list[str]) -> bool:
     """As by a JSON formatter. A few calls may be in that order by chance, but no backward comes before its forward."""
     return names == sorted(names) and any(
-        a.endswith(("backward", "backward.0")) and b == _forward_of(a) for a, b in pairwise(names)
+        a.endswith(("backward", "backward.0")) and b == forward_of(a) for a, b in pairwise(names)
     )
 
 
-def _forward_of(name: str) -> str:
+def forward_of(name: str) -> str:
+    if name.endswith(".backward") and not name.startswith(MODULE_PREFIXES):  # the most common, without parsing
+        return name.removesuffix("backward") + "forward"
     return str(EntryName.parse(name).forward)
 
 

@@ -10,7 +10,10 @@ import io
 import math
 import pickle
 import pickletools
+import struct
 import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,6 +26,8 @@ MAX_TENSOR_BYTES = 16 * 2**30
 _MAX_PICKLE_BYTES = 2**16
 _MAX_INFLATED_BYTES = 2**28
 """torch does not compress, but a tool that packed the file again may have."""
+_LOCAL_HEADER = struct.Struct("<26xHH")
+"""Of a zip's member. It ends with the lengths of the name and the padding, which stand before the data."""
 
 _STORAGES = {
     "Double": "float64",
@@ -97,26 +102,53 @@ class _Unpickler(pickle.Unpickler):
         return _Storage(identity[1], identity[2])
 
 
+class StoredTensor(NamedTuple):
+    """Only the part that is asked for is converted, and of a mapped file only that is read."""
+
+    elements: np.ndarray
+    dtype: str
+    flags: dict[str, bool]
+
+    def part(self, index: Any = ...) -> np.ndarray:
+        array = _widened(np.asarray(self.elements[index]), self.dtype)
+        array = np.conj(array) if self.flags.get("conj") else array
+        return np.asarray(-array if self.flags.get("neg") else array)
+
+
 def read_tensor(path: Path) -> np.ndarray:
-    try:
+    with _told(path):
+        return open_tensor(path, map_from=math.inf).part()
+
+
+def open_tensor(path: Path, map_from: float) -> StoredTensor:
+    """A file of `map_from` bytes or more is mapped, which leaves its checksum unchecked."""
+    with _told(path):
         if not path.is_file():
             raise ValueError("there is no such file")
-        return _read_npy(path) if path.suffix == ".npy" else _read_pt(path)
+        return _open_npy(path) if path.suffix == ".npy" else _open_pt(path, map_from)
+
+
+@contextmanager
+def _told(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
     except Exception as error:  # a damaged zip, pickle or header can raise anything
         reason = error.strerror if isinstance(error, OSError) and error.strerror else str(error) or type(error).__name__
         raise InputError(f"Cannot read the tensor {path}: {reason[:200].rstrip('.')}. Dump it again.") from error
 
 
-def _read_npy(path: Path) -> np.ndarray:
+def _open_npy(path: Path) -> StoredTensor:
     # Mapping refuses pickled objects, and a header that claims more than the file holds.
     mapped = np.lib.format.open_memmap(path, mode="r")
     if mapped.dtype.kind not in "biufc":
         raise ValueError(f"it holds {mapped.dtype}, not numbers")
     _check_size(mapped.nbytes)
-    return np.array(mapped)
+    return StoredTensor(mapped, mapped.dtype.name, {})
 
 
-def _read_pt(path: Path) -> np.ndarray:
+def _open_pt(path: Path, map_from: float) -> StoredTensor:
     if not zipfile.is_zipfile(path):
         raise ValueError("it is cut short, or torch.save did not write it")
     with zipfile.ZipFile(path) as archive:
@@ -127,19 +159,24 @@ def _read_pt(path: Path) -> np.ndarray:
         member = members[f"data/{tensor.storage.key}"]
         _check_size(member.file_size, _MAX_INFLATED_BYTES if member.compress_type else MAX_TENSOR_BYTES)
         is_big_endian = "byteorder" in members and archive.open(members["byteorder"]).read(3) == b"big"
-        raw = archive.read(member)
+        is_mapped = member.file_size >= map_from and not member.compress_type
+        raw = _mapped(path, member) if is_mapped else archive.read(member)
     dtype = np.dtype(_STORED_AS.get(tensor.dtype, tensor.dtype)).newbyteorder(">" if is_big_endian else "<")
     size = math.prod(tensor.shape)
     _check_size(size * dtype.itemsize)
     strides = [stride * dtype.itemsize for stride in tensor.strides]
-    if size and not raw:
+    if size and not len(raw):
         raise ValueError("its data is missing")
     # The constructor checks that every element lies inside the buffer.
     view = np.ndarray(tensor.shape, dtype, raw, tensor.offset * dtype.itemsize, strides) if size else None
-    array = _widened(np.zeros(tensor.shape, dtype) if view is None else view, tensor.dtype)
-    flags = tensor.flags or {}
-    array = np.conj(array) if flags.get("conj") else array
-    return np.asarray(-array if flags.get("neg") else array)
+    return StoredTensor(np.zeros(tensor.shape, dtype) if view is None else view, tensor.dtype, dict(tensor.flags or {}))
+
+
+def _mapped(path: Path, member: zipfile.ZipInfo) -> np.ndarray:
+    with path.open("rb") as file:
+        file.seek(member.header_offset)
+        lengths = _LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))
+        return np.memmap(file, np.uint8, "r", file.tell() + sum(lengths), member.file_size)
 
 
 def _unpickle(data: bytes) -> _Tensor:
