@@ -29,7 +29,7 @@ from monitor.records.layout import RankDirectory, Stamp, parse_stamp
 
 INCIDENTS = "incidents"
 _USUAL_KINDS = {*KINDS, "exp_avg", "exp_avg_sq"}
-_BYTES_PER_PROCESS = 2**22
+BYTES_PER_PROCESS = 2**22
 """Less than this is converted before a new process has started."""
 
 StrPath = str | os.PathLike[str]
@@ -115,14 +115,14 @@ def convert(files: RunFiles, output: StrPath | None, kinds: Iterable[str] | None
     wanted = _wanted_kinds(kinds, present)
     directories = {(h.rank, kind): target / f"rank{h.rank}" / kind for h in histories for kind in wanted}
     _check_outside_runs(directories.values())
-    sizes = {(h.rank, kind): _size(h, kind) for h in histories for kind in wanted}
-    count = min(processes, len(sizes), 1 + sum(sizes.values()) // _BYTES_PER_PROCESS)
+    sizes = {(h.rank, kind): bytes_to_read(h, kind) for h in histories for kind in wanted}
+    count = min(processes, len(sizes), 1 + sum(sizes.values()) // BYTES_PER_PROCESS)
     console = Console(stderr=True)
     try:
         target.mkdir(parents=True, exist_ok=True)
         with closing(Workers(count)) as workers, Progress(console=console, redirect_stdout=False) as progress:
             bar = progress.add_task("Converting", total=sum(sizes.values()))
-            for index, history in workers.run([partial(_prepared, history) for history in histories]):
+            for index, history in workers.run([partial(with_reruns, history) for history in histories]):
                 histories[index] = history
             tasks = [_Task(h, k, directories[h.rank, k], sizes[h.rank, k]) for h in histories for k in wanted]
             tasks.sort(key=lambda task: -task.size)
@@ -168,8 +168,8 @@ def _check_outside_runs(directories: Iterable[Path]) -> None:
             raise InputError(f"The output would go into {inside}, which is part of a run. Choose another directory.")
 
 
-def _size(history: History, kind: str) -> int:
-    """Bytes to read, roughly, and never 0."""
+def bytes_to_read(history: History, kind: str) -> int:
+    """Roughly, and never 0."""
     kinds = [kind]
     if kind == INCIDENTS:
         kinds = list(history.kinds()) if any(launch.description is None for launch in history.launches) else []
@@ -180,7 +180,7 @@ def _size(history: History, kind: str) -> int:
     return size
 
 
-def _prepared(history: History) -> History:
+def with_reruns(history: History) -> History:
     """Finds once, for all of a rank's kinds, which steps were run again."""
     history.reruns()
     return history

@@ -15,7 +15,7 @@ from urllib.parse import quote
 from rich.console import Console
 from rich.progress import Progress
 
-from dumps_to_tb.csv2tb import _BYTES_PER_PROCESS, _prepared, _size
+from dumps_to_tb.csv2tb import BYTES_PER_PROCESS, bytes_to_read, with_reruns
 from dumps_to_tb.discovery import RunFiles
 from dumps_to_tb.export.destination import choose_target, drafted
 from dumps_to_tb.export.parquet_file import weight, write_rows
@@ -63,13 +63,13 @@ def export_parquet(files: RunFiles, output: Path | None, processes: int) -> str:
 
 
 def _write_all(histories: list[History], draft: Path, processes: int, further: list[str]) -> list[_Part]:
-    sizes = {(index, kind): _size(one, kind) for index, one in enumerate(histories) for kind in one.kinds()}
+    sizes = {(index, kind): bytes_to_read(one, kind) for index, one in enumerate(histories) for kind in one.kinds()}
     tasks = sorted(sizes, key=lambda task: -sizes[task])
-    count = min(processes, len(tasks), 1 + sum(sizes.values()) // _BYTES_PER_PROCESS)
+    count = min(processes, len(tasks), 1 + sum(sizes.values()) // BYTES_PER_PROCESS)
     parts = []
     with closing(Workers(count)) as workers, Progress(console=Console(stderr=True), redirect_stdout=False) as progress:
         bar = progress.add_task("Exporting", total=sum(sizes.values()))
-        ready = dict(workers.run([partial(_prepared, history) for history in histories]))
+        ready = dict(workers.run([partial(with_reruns, history) for history in histories]))
         calls = [partial(_write_kind, ready[index], kind, draft, further) for index, kind in tasks]
         for done, written in workers.run(calls):
             parts += written
