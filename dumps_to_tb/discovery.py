@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import os
+from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
 
@@ -17,6 +19,7 @@ MAX_DEPTH = 6
 """How many levels under the root an output directory may lie."""
 _BY_RANK = ("anomaly_detected", "module_struct")
 """These hold a directory for each rank, and never a run."""
+_models: deque[Description] = deque(maxlen=64)
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,19 @@ class Launch:
     """That of the next launch in the directory. Rows numbered in between have lost their `run.json`."""
     next_started_at: float | None = None
     description: Description | None = None
+
+    @property
+    def shares_directory(self) -> bool:
+        """As those made with `append_output` do."""
+        return bool(self.number or self.next_number)
+
+    def was_running(self, moment: float) -> bool:
+        """Of the launches of its directory."""
+        return (not self.number or moment >= self.started_at) and moment < (self.next_started_at or math.inf)
+
+    def order(self) -> tuple[float, int]:
+        """The time that a stamp gives is rough, but a launch did start before the next one in its directory."""
+        return min(self.started_at, self.next_started_at or self.started_at), self.number
 
 
 @dataclass
@@ -132,8 +148,7 @@ def _runs_of(root: Path, directories: list[RankDirectory], boundary: Path | None
         for start in job:
             add(run_id, start.directory, 0, start, job_id)
     for run in runs.values():
-        # The time that a stamp gives is rough, but a launch did start before the next one in its directory.
-        run.launches.sort(key=lambda one: (min(one.started_at, one.next_started_at or one.started_at), one.number))
+        run.launches.sort(key=Launch.order)
     return list(runs.values())
 
 
@@ -155,7 +170,20 @@ def _descriptions(directory: RankDirectory, boundary: Path | None, problems: lis
 @lru_cache(maxsize=2048)
 def _description(path: Path, version: tuple[int, int, int]) -> Description:
     """A viewer looks for runs every few seconds, and a large model's description is slow to parse."""
-    return read_description(path)
+    description = read_description(path)
+    # Most ranks have the same modules, and a copy for each of a thousand would fill the memory.
+    twin = next(
+        (
+            d
+            for d in list(_models)
+            if (d.modules, d.execution_order) == (description.modules, description.execution_order)
+        ),
+        None,
+    )
+    if twin is None:
+        _models.append(description)
+        return description
+    return replace(description, modules=twin.modules, execution_order=twin.execution_order)
 
 
 def _peer(start: Start, described: dict[RankDirectory, list[Description]]) -> Description | None:

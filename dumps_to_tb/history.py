@@ -5,14 +5,13 @@ from __future__ import annotations
 import heapq
 import pickle
 import tempfile
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 
 from dumps_to_tb.discovery import Launch, RunFiles, is_inside
@@ -33,7 +32,11 @@ _NO_LIMIT = 2**63 - 1
 class History:
     """Lists each directory once, so make a new one to see new files. Launches are known by their index."""
 
-    def __init__(self, files: RunFiles, rank: int, access: FileAccess) -> None:
+    def __init__(
+        self, files: RunFiles, rank: int, access: FileAccess, last_steps: Mapping[tuple[Path, int], int] | None = None
+    ) -> None:
+        """`last_steps`, by a launch's directory and number, spares reading its files to learn where it ended."""
+        self._last_steps = last_steps
         self.rank = rank
         self.launches = [launch for launch in files.launches if launch.directory.rank == rank]
         self.world_size = max(files.ranks) + 1
@@ -106,12 +109,12 @@ class History:
             ]
         return incidents
 
-    def records(self, launch: Launch) -> Iterator[StepRecord]:
-        """The launch's steps as the rules take them, superseded ones included."""
+    def records(self, launch: Launch, first: int = 0) -> Iterator[StepRecord]:
+        """The launch's steps from `first` as the rules take them, superseded ones included."""
 
         def steps(kind: str) -> Iterator[tuple[int, Table]]:
-            for table in self._in_order(launch, kind):
-                yield from split_steps(table)
+            for table in self._in_order(launch, kind, first):
+                yield from split_steps(table.take(table.keys["step"] >= first) if first else table)
 
         kinds = sorted(k for k in self.kinds() if k != COMMUNICATION and not k.startswith(HISTOGRAM_PREFIX))
         for step, found in groupby(heapq.merge(*map(steps, kinds), key=itemgetter(0)), key=itemgetter(0)):
@@ -129,41 +132,35 @@ class History:
         return {"other", COMMUNICATION} if source.kind == "other" and not launch.description else {source.kind}
 
     def _listing(self, launch: Launch) -> list[Source]:
-        """The CSV files; or the event files, which hold less, where the launch wrote no CSV."""
         path = launch.directory.path
         if path not in self._listings:
             self._listings[path] = self._access.attempt(path, partial(list_sources, path, self._boundary)) or []
-        csv_files = [source for source in self._listings[path] if source.steps]
-        formats = launch.description.config.get("format") if launch.description else None
-        if csv_files and "csv" in str(formats or "csv"):
-            return csv_files
-        return [source for source in self._listings[path] if not source.steps]
+        return preferred_sources(launch, self._listings[path])
 
-    def _files(self, launch: Launch, kind: str) -> Iterator[tuple[int, Iterator[Table]]]:
+    def _files(self, launch: Launch, kind: str, first: int = 0) -> Iterator[tuple[int, Iterator[Table]]]:
         """Each file's tables, after the lowest step that a later file may hold."""
-        sources = self.sources(launch, kind)
+        sources = [source for source in self.sources(launch, kind) if not source.steps or source.steps.last >= first]
         floors = [source.steps.first if source.steps else 0 for source in sources[1:]] + [_NO_LIMIT]
         for floor, source in zip(floors, sources, strict=False):
             yield floor, (table for table in self._own(launch, source) if table.kind == kind)
 
     def _own(self, launch: Launch, source: Source) -> Iterator[Table]:
-        """Launches made with `append_output` share a directory."""
-        if not source.steps and (launch.number or launch.next_number):
+        if not source.steps and launch.shares_directory:
             opened = self._access.attempt(source.path, EventReader(source.path, source.kind).started_at) or 0.0
-            if (launch.number and opened < launch.started_at) or opened >= (launch.next_started_at or np.inf):
+            if not launch.was_running(opened):
                 return
         for table in self._access.tables(source):
-            if "launch" in table.keys and (launch.number or launch.next_number):
+            if "launch" in table.keys and launch.shares_directory:
                 numbers = table.keys["launch"]
                 own = (numbers >= launch.number) & (numbers < (launch.next_number or _NO_LIMIT))
                 table = table if own.all() else table.take(own)
             if len(table):
                 yield table
 
-    def _in_order(self, launch: Launch, kind: str) -> Iterator[Table]:
+    def _in_order(self, launch: Launch, kind: str, first: int = 0) -> Iterator[Table]:
         """Settled tables with rising steps. A row waits only while a later row may be of its step or before."""
         waiting: list[Table] = []
-        for later_files, tables in self._files(launch, kind):
+        for later_files, tables in self._files(launch, kind, first):
             for floor, table in _with_floors(tables, later_files):
                 waiting.append(table)
                 if min(int(part.keys["step"].min()) for part in waiting) < floor:
@@ -181,11 +178,22 @@ class History:
         return table
 
     def _last_step(self, launch: Launch) -> int:
+        if self._last_steps is not None:
+            return self._last_steps.get((launch.directory.path, launch.number), -1)
         last = -1
         for source in sorted(self._listing(launch), key=lambda source: -source.steps.last if source.steps else 0):
             if source.steps is None or source.steps.last > last:
                 last = max([last, *(int(table.keys["step"].max()) for table in self._own(launch, source))])
         return last
+
+
+def preferred_sources(launch: Launch, listing: list[Source]) -> list[Source]:
+    """The CSV files; or the event files, which hold less, where the launch wrote no CSV."""
+    csv_files = [source for source in listing if source.steps]
+    formats = launch.description.config.get("format") if launch.description else None
+    if csv_files and "csv" in str(formats or "csv"):
+        return csv_files
+    return [source for source in listing if not source.steps]
 
 
 def _with_floors(tables: Iterator[Table], later_files: int) -> Iterator[tuple[int, Table]]:

@@ -74,7 +74,7 @@ class Run:
     @property
     def incidents(self) -> list[Incident]:
         """Of all ranks, the earliest cause first."""
-        return self._store.verdict().incidents
+        return list(self._store.verdict.incidents)
 
     def diagnose(self, config: ConfigSource = None, rules: Iterable[RuleFunction] = ()) -> list[Incident]:
         """Runs the rules over the stored rows, a step at a time, whatever incidents the job stored.

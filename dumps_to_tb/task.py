@@ -11,6 +11,9 @@ from dumps_to_tb.workers import Worker
 
 T = TypeVar("T")
 
+FEW_ROWS = 50_000
+"""Reading fewer takes less time than starting a process."""
+
 
 class Pending(Exception):
     """The answer is not ready: ask again."""
@@ -38,9 +41,17 @@ class Task(Generic[T]):
     def ended(self) -> bool:
         return self._ended.is_set()
 
+    @property
+    def failed(self) -> bool:
+        return self._error is not None
+
+    def join(self, wait: float | None = None) -> bool:
+        """Whether it has ended within `wait` seconds."""
+        return self._ended.wait(wait)
+
     def result(self, wait: float | None = None) -> T:
         """Raises what the call raised, or Pending after `wait` seconds."""
-        if not self._ended.wait(wait):
+        if not self.join(wait):
             raise Pending(self.progress)
         if self._error:
             raise self._error.with_traceback(self._traceback)

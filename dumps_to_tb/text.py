@@ -30,12 +30,12 @@ def counted(count: int, one: str, many: str = "") -> str:
 
 def strict_json(content: Any, indent: int | None = 1) -> str:
     """JSON has no NaN or Inf, so they become text."""
-    return json.dumps(_strict(content), indent=indent)
+    return json.dumps(strict(content), indent=indent)
 
 
-def _strict(value: Any) -> Any:
+def strict(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _strict(item) for key, item in value.items()}
+        return {key: strict(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return list(map(_strict, value))
+        return list(map(strict, value))
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value

@@ -36,13 +36,17 @@ class Rules:
 Replayer = Callable[[History, list[Launch], Rules], list[Verdict]]
 
 
+def diagnosis_for(history: History, launch: Launch, rules: Rules) -> Diagnosis:
+    process = launch.description.process if launch.description else None
+    host, world_size = (process.host, process.world_size) if process else (None, history.world_size)
+    return Diagnosis(history.rank, host, world_size, rules.settings or _own_rules(launch), rules.custom)
+
+
 def replay(history: History, launches: list[Launch], rules: Rules) -> list[Verdict]:
     """A launch takes over the baselines that the one before it had on reaching its first step."""
     verdicts, state = [], None
     for launch, following in zip(launches, [*launches[1:], None], strict=False):
-        process = launch.description.process if launch.description else None
-        host, world_size = (process.host, process.world_size) if process else (None, history.world_size)
-        diagnosis = Diagnosis(history.rank, host, world_size, rules.settings or _own_rules(launch), rules.custom)
+        diagnosis = diagnosis_for(history, launch, rules)
         if state is not None:
             diagnosis.load_state_dict(state)
         diagnosis.resumed |= any(other.first_step < launch.first_step for other in history.launches)
@@ -58,19 +62,27 @@ def replay(history: History, launches: list[Launch], rules: Rules) -> list[Verdi
     return verdicts
 
 
-def run_verdict(histories: Iterable[History], rules: Rules | None = None, replayer: Replayer = replay) -> Verdict:
-    """Of all ranks, the earliest cause first. With no `rules`, only launches that stored no verdict are replayed."""
-    incidents: list[Incident] = []
-    unchecked: list[dict[str, str]] = []
-    for history in histories:
-        stored = [_stored(history, launch, needed=rules is None) for launch in history.launches]
-        due = [launch for launch, own in zip(history.launches, stored, strict=True) if rules or own is None]
-        replayed = iter(replayer(history, due, rules or Rules()) if due else ())
-        for index, own in enumerate(stored):
-            verdict = next(replayed) if rules or own is None else own
-            found = [_with_notes(one, own.incidents) for one in verdict.incidents] if rules and own else None
-            incidents += history.standing_incidents(index, verdict.incidents if found is None else found)
-            unchecked += [] if verdict.unchecked is None else [verdict.unchecked]
+def run_verdict(histories: Iterable[History], rules: Rules | None = None) -> Verdict:
+    return combined([verdict for history in histories for verdict in launch_verdicts(history, rules)])
+
+
+def launch_verdicts(history: History, rules: Rules | None = None, replayer: Replayer = replay) -> list[Verdict]:
+    """With no `rules`, only launches that stored no verdict are replayed."""
+    stored = [_stored(history, launch, needed=rules is None) for launch in history.launches]
+    due = [launch for launch, own in zip(history.launches, stored, strict=True) if rules or own is None]
+    replayed = iter(replayer(history, due, rules or Rules()) if due else ())
+    verdicts = []
+    for index, own in enumerate(stored):
+        verdict = next(replayed) if rules or own is None else own
+        found = [_with_notes(one, own.incidents) for one in verdict.incidents] if rules and own else verdict.incidents
+        verdicts.append(Verdict(history.standing_incidents(index, found), verdict.unchecked))
+    return verdicts
+
+
+def combined(verdicts: list[Verdict]) -> Verdict:
+    """Of several launches and ranks, the earliest cause first."""
+    incidents = [incident for verdict in verdicts for incident in verdict.incidents]
+    unchecked = [verdict.unchecked for verdict in verdicts if verdict.unchecked is not None]
     return Verdict(sorted(incidents, key=lambda incident: incident.order), _merged(unchecked) if unchecked else None)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +12,14 @@ from dumps_to_tb.discovery import RunFiles
 from dumps_to_tb.dump_files import Place
 from dumps_to_tb.dump_index.comparer import Comparer
 from dumps_to_tb.dump_index.finder import DumpFinder, Found
-from dumps_to_tb.dump_index.followed import Followed
 from dumps_to_tb.dump_index.incident_call import incident_call, rank_directory_of
-from dumps_to_tb.dump_index.open_dump import OpenDump
+from dumps_to_tb.dump_index.open_dump import Diagnosis, OpenDump
 from dumps_to_tb.dump_index.tensors import MAPPED_BYTES, distribution
 from dumps_to_tb.dump_index.tree import CallTree
 from dumps_to_tb.task import Task
 from monitor.messages import InputError, did_you_mean
 from monitor.records.incidents import Incident
+from tb_plugin.refreshed import Refreshed
 
 MAX_OPEN_TREES = 4
 """One of 100,000 calls takes 40 MB."""
@@ -36,7 +36,10 @@ class DumpShelf:
         self._found: Found | None = None
         self._lock = threading.Lock()
         self._open: dict[str, OpenDump] = {}
-        self._trees = lru_cache(MAX_OPEN_TREES)(OpenDump.tree)
+        self._trees = lru_cache(MAX_OPEN_TREES)(
+            lambda dump, place: Refreshed("Reading the dump", dump.tree_reader(place))
+        )
+        self._diagnoses = cache(lambda dump: Refreshed("Looking for the first NaN or Inf", dump.diagnose))
         self._distributions = lru_cache(_KEPT_HISTOGRAMS)(_start_distribution)
         self.comparer = Comparer()
 
@@ -61,7 +64,11 @@ class DumpShelf:
                     self._open[dump_id] = OpenDump(known[dump_id], self._finder)
         return self._open[dump_id]
 
-    def tree(self, dump: OpenDump, place: Place) -> Followed[CallTree]:
+    def diagnosis(self, dump: OpenDump) -> Refreshed[Diagnosis]:
+        with self._lock:
+            return self._diagnoses(dump)
+
+    def tree(self, dump: OpenDump, place: Place) -> Refreshed[CallTree]:
         with self._lock:
             return self._trees(dump, place)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -18,7 +18,9 @@ if TYPE_CHECKING:
     from tb_plugin.logdir import Logdir
 
 _ROUTES = {
-    "routes": ("runs", "run", "timeline", "heatmap", "layer"),
+    "routes": ("runs", "run", "diff"),
+    "chart_routes": ("timeline", "heatmap", "layer", "module", "tensor", "attention"),
+    "dump_routes": ("dump", "dump_verdict", "dump_calls", "dump_call", "dump_tensor", "dump_compare"),
 }
 """By module. Each is a function of the log directory and the request's parameters."""
 _SEARCH_WAIT_SECONDS = 10
@@ -33,6 +35,8 @@ class TrainerMonPlugin(base_plugin.TBPlugin):
         self._root = Path(context.logdir).expanduser().absolute() if is_local else None
         self._has_runs = False
         self._search = threading.Thread()
+        self._opening = threading.Lock()
+        self._opened: Logdir | None = None
 
     def frontend_metadata(self) -> base_plugin.FrontendMetadata:
         # The page follows a running job by itself.
@@ -56,15 +60,16 @@ class TrainerMonPlugin(base_plugin.TBPlugin):
         return self._has_runs
 
     def _look_for_runs(self) -> None:
-        from dumps_to_tb.discovery import find_runs
+        self._has_runs = any(self._logdir.listing.fresh(None))
 
-        self._has_runs = bool(self._root and find_runs(self._root))
-
-    @cached_property
+    @property
     def _logdir(self) -> Logdir:
-        from tb_plugin.logdir import Logdir
+        with self._opening:
+            if self._opened is None:
+                from tb_plugin.logdir import Logdir
 
-        return Logdir(self._root)
+                self._opened = Logdir(self._root)
+            return self._opened
 
     def _serve(self, module: str, route: str, request: Request) -> Response:
         from tb_plugin.respond import respond

@@ -19,8 +19,7 @@ Json = dict[str, Any]
 
 def respond(route: Callable[[Logdir, Parameters], Json], logdir: Logdir, request: Request) -> Response:
     try:
-        with logdir.lock:
-            answer, code = route(logdir, Parameters(request.args)), 200
+        answer, code = route(logdir, Parameters(request.args)), 200
     except Pending as pending:
         answer, code = pending.progress._asdict(), 202
     except InputError as error:

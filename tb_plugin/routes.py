@@ -1,19 +1,17 @@
-"""The page's JSON routes. They parse and respond; the analysis is in `dumps_to_tb.views`.
-
-`static/api.js` gives the shape of each answer.
-"""
+"""The routes that say what there is, and what became of a run. `static/api.js` has the shapes of the answers."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import asdict
-from typing import Any, get_args
 
-from dumps_to_tb import views
-from dumps_to_tb.report.content import call_facts, notes
+from dumps_to_tb.index.followed import RunState
+from dumps_to_tb.report.content import call_facts, endings, evidence_facts, notes
+from dumps_to_tb.text import strict
 from dumps_to_tb.verdicts import checked_rules
+from dumps_to_tb.views.layers import charted_kinds, incident_place, label
 from monitor.records.incidents import Incident
-from monitor.records.table import Table
-from tb_plugin.logdir import Logdir, OpenRun
+from tb_plugin.logdir import Logdir
 from tb_plugin.parameters import Parameters
 from tb_plugin.respond import Json
 
@@ -21,99 +19,83 @@ MAX_LISTED = 100
 """Of incidents, of gaps, and of damaged files."""
 
 
-def runs(logdir: Logdir, _: Parameters) -> Json:
+def runs(logdir: Logdir, given: Parameters) -> Json:
+    listing = logdir.listing.fresh(given.wait())
     entries = [
         {"id": run_id, "ranks": files.ranks, "started_at": files.launches[0].started_at}
-        for run_id, files in logdir.runs().items()
+        for run_id, files in listing.runs.items()
     ]
-    return {"logdir": logdir.root and str(logdir.root), "runs": entries}
+    return {"logdir": logdir.root and str(logdir.root), "runs": entries, "dumps": listing.dumps}
 
 
 def run(logdir: Logdir, given: Parameters) -> Json:
     """The verdict. It is the one route that looks for new rows, so that the charts which follow it agree."""
-    opened = logdir.open(given.text("run"), rescan=True)
-    files, store = opened.files, opened.store
-    store.refresh(files)
-    verdict = store.verdict()
-    incidents = sorted(verdict.incidents, key=lambda incident: incident.severity != "error")
-    rank = given.rank(files.ranks, next((one.rank for one in incidents if one.rank in files.ranks), None))
-    # Taken before the rows are read: what is written in between then changes the next revision.
-    revision = opened.revision(rank)
-    store.refresh(files)
-    # Every kind is read, since a file is found to be damaged only then.
-    tables = [table for kind in store.kinds() if (table := store.table(kind, rank))]
-    kinds = views.charted_kinds(store.kinds())
+    wait = given.wait()
+    state = logdir.run(given.text("run"), wait, fresh=True)
+    files, rows = state.files, state.rows
+    verdict, unjudged, checking = state.judge.verdict(wait and wait / 2)
+    incidents = listed_incidents(verdict.incidents)
+    ranks = files.ranks
+    rank = given.rank(ranks, next((one.rank for one in incidents if one.rank in ranks), None))
+    kinds = charted_kinds(rows.kinds)
     latest = {description.process.rank: description for description in files.descriptions}
+    gaps = [(description.process.rank, gap) for description in files.descriptions for gap in description.gaps]
+    problems = list(dict.fromkeys([*files.problems, *rows.problems, *unjudged]))
+    firsts, lasts = zip(*rows.steps.values(), strict=True) if rows.steps else ((), ())
     return {
-        "revision": revision,
+        "revision": state.revision,
         "rank": rank,
-        "steps": views.step_span(tables),
+        "steps": rows.steps.get(rank),
+        "all_steps": (min(firsts), max(lasts)) if firsts else None,
         "closed": latest[rank].closed if rank in latest else None,
+        "host": latest[rank].process.host if rank in latest else None,
+        "endings": list(endings(files))[:MAX_LISTED],
         "kinds": kinds,
-        "incidents": _listed([_incident(incident, kinds) for incident in incidents]),
+        "checking": checking and checking._asdict(),
+        "incidents": _listed([_incident(logdir, state, one, kinds) for one in incidents], len(verdict.incidents)),
         "checked": checked_rules(verdict),
         "unchecked": verdict.unchecked,
-        "gaps": _listed([{"rank": d.process.rank, **asdict(gap)} for d in files.descriptions for gap in d.gaps]),
-        "problems": _listed(store.problems),
+        "gaps": _listed([{"rank": own, **asdict(gap)} for own, gap in gaps[:MAX_LISTED]], len(gaps)),
+        "problems": _listed(problems[:MAX_LISTED], len(problems)),
     }
 
 
-def timeline(logdir: Logdir, given: Parameters) -> Json:
-    opened, rank = _rank_of_run(logdir, given)
-    scalars, steps = opened.store.table("scalars", rank), given.steps()
-    lines = {name: views.series(scalars, name, steps) for name in ("loss", "grad_norm")} if scalars else {}
-    return {name: ops["value"] for name, ops in lines.items() if "value" in ops}
+def diff(logdir: Logdir, given: Parameters) -> Json:
+    wait = given.wait()
+    a, b = (logdir.run(given.text(name), wait and wait / 3) for name in ("run", "other"))
+    comparison = logdir.pairs.compare(a, b, given.number("rtol"), wait and wait / 3)
+    first = comparison.first or comparison.first_within_tolerance
+    places = None
+    if first:
+        names = (first.name_a or first.name, first.name_b or first.name)
+        head = -1 if first.head is None else first.head
+        places = [{"kind": first.kind, "layer": label(first.vpp_stage, name, head)} for name in names]
+    return {
+        "parted": comparison.first is not None,
+        "first": first and strict(asdict(first)),
+        "places": places,
+        "verdict": comparison.verdict(),
+        "growth": strict(list(map(asdict, comparison.growth))),
+        "extent": comparison.extent(),
+        "caveats": comparison.caveats(),
+    }
 
 
-def heatmap(logdir: Logdir, given: Parameters) -> Json:
-    opened, rank = _rank_of_run(logdir, given)
-    kind = given.choice("kind", views.charted_kinds(opened.store.kinds()))
-    table = opened.store.table(kind, rank) or views.empty_table(kind)
-    ops = views.charted_ops(table)
-    op = given.choice("op", ops, next(iter(ops), None))
-    cells = views.heatmap(
-        table,
-        op,
-        given.choice("scale", get_args(views.Scale), "relative"),
-        order=_execution_order(opened, rank),
-        search=given.text("search", ""),
-        steps=given.steps(),
-        incidents=[incident for incident in opened.store.verdict().incidents if incident.rank == rank][:MAX_LISTED],
-    )
-    return {"ops": ops, "op": op, **cells}
+def listed_incidents(incidents: list[Incident]) -> list[Incident]:
+    return sorted(incidents, key=lambda incident: incident.severity != "error")[:MAX_LISTED]
 
 
-def layer(logdir: Logdir, given: Parameters) -> Json:
-    """No panels where the rank has no such layer, as under pipeline parallelism."""
-    opened, rank = _rank_of_run(logdir, given)
-    kind = given.choice("kind", views.charted_kinds(opened.store.kinds()))
-    name, steps = given.text("layer"), given.steps()
-    tables: list[Table | None] = [opened.store.table(each, rank) for each in (kind, views.companion_kind(kind))]
-    panels = [{"kind": table.kind, "lines": views.series(table, name, steps)} for table in tables if table]
-    return {"panels": [panel for panel in panels if panel["lines"]]}
+def _incident(logdir: Logdir, state: RunState, incident: Incident, kinds: list[str]) -> Json:
+    fields = ("rule", "severity", "step", "last_step", "rank", "host", "phase", "name", "message", "advice", "source")
+    place = incident_place(incident)
+    return {field: getattr(incident, field) for field in fields} | {
+        "place": {"kind": place[0], "layer": place[1]} if place and place[0] in kinds else None,
+        "call": logdir.dumps.place_of(incident, state.files),
+        "effects": list(map(asdict, incident.effects)),
+        "evidence": evidence_facts(incident),
+        "notes": [*call_facts(incident), *notes(incident)],
+    }
 
 
-def _rank_of_run(logdir: Logdir, given: Parameters) -> tuple[OpenRun, int]:
-    opened = logdir.open(given.text("run"))
-    return opened, given.rank(opened.files.ranks)
-
-
-def _execution_order(opened: OpenRun, rank: int) -> list[views.Module]:
-    for description in reversed(opened.files.descriptions):
-        if description.process.rank == rank and description.execution_order:
-            return description.execution_order
-    activations = opened.store.table("actv", rank)
-    return views.modules_called(activations) if activations else []
-
-
-def _incident(incident: Incident, kinds: list[str]) -> Json:
-    fields = ("rule", "severity", "step", "last_step", "rank", "phase", "name", "message", "advice")
-    place = views.incident_place(incident)
-    shown_at = {"kind": place[0], "layer": place[1]} if place and place[0] in kinds else None
-    facts = [*call_facts(incident), *notes(incident)]
-    more = {"place": shown_at, "effects": list(map(asdict, incident.effects)), "notes": facts}
-    return {field: getattr(incident, field) for field in fields} | more
-
-
-def _listed(items: list[Any]) -> Json:
-    return {"first": items[:MAX_LISTED], "count": len(items)}
+def _listed(first: Sequence[object], count: int) -> Json:
+    return {"first": first, "count": count}

@@ -102,31 +102,39 @@ class Comparison:
 
     def to_text(self) -> str:
         lines = [printable(f"{side.upper()}: run {run['run_id']} in {run['path']}") for side, run in self.runs.items()]
-        lines += ["", *self._verdict(), *self.course(), ""]
-        steps, ranks, kinds, rows, rtol, atol = self.compared.values()
-        extent = f"{rows:,} rows in {counted(steps, 'step')} of {counted(len(ranks), 'rank')}"
-        lines += wrapped(f"Compared {extent}, with rtol {rtol:g} and atol {atol:g}: {', '.join(kinds)}.")
-        for side, run in self.runs.items():
-            if run["dropped_from_names"]:
-                lines += wrapped(f"The names of {side.upper()} are matched without {run['dropped_from_names']}.")
-        for title, items in (
-            ("Only in A:", list(self.only_in_a.lines())),
-            ("Only in B:", list(self.only_in_b.lines())),
-            ("Not compared:", [f"{what}: {reason}" for what, reason in self.not_compared.items()]),
-        ):
-            lines += ["", title, *(line for item in items for line in wrapped(item, "   ", "   "))] if items else []
+        lines.append("")
+        for sentence, values in self.verdict():
+            lines += wrapped(sentence) + wrapped(values, "   ")
+        lines += [*self.course(), "", *(line for sentence in self.extent() for line in wrapped(sentence))]
+        for title, items in self.caveats().items():
+            lines += ["", f"{title}:", *(line for item in items for line in wrapped(item, "   ", "   "))]
         return "\n".join(lines)
 
-    def _verdict(self) -> list[str]:
+    def verdict(self) -> list[tuple[str, str]]:
+        """Sentences, each with the values that it speaks of."""
         first, earlier = self.first, self.first_within_tolerance
-        if first is None:
-            lines = ["The runs agree" + (" within the tolerance." if earlier else " in all that was compared.")]
-        else:
-            lines = wrapped(f"The runs part at {first}.") + wrapped(_values(first), "   ")
-        if earlier:
-            lines += wrapped(f"Within the tolerance, they first differ at {earlier}.")
-            lines += wrapped(_values(earlier), "   ")
-        return lines
+        agreement = "The runs agree" + (" within the tolerance." if earlier else " in all that was compared.")
+        found = [(f"The runs part at {first}.", _values(first)) if first else (agreement, "")]
+        return found + (
+            [(f"Within the tolerance, they first differ at {earlier}.", _values(earlier))] if earlier else []
+        )
+
+    def extent(self) -> list[str]:
+        steps, ranks, kinds, rows, rtol, atol = self.compared.values()
+        extent = f"{rows:,} rows in {counted(steps, 'step')} of {counted(len(ranks), 'rank')}"
+        dropped = {side.upper(): run["dropped_from_names"] for side, run in self.runs.items()}
+        return [
+            f"Compared {extent}, with rtol {rtol:g} and atol {atol:g}: {', '.join(kinds)}.",
+            *(f"The names of {side} are matched without {what}." for side, what in dropped.items() if what),
+        ]
+
+    def caveats(self) -> dict[str, list[str]]:
+        sections = {
+            "Only in A": list(self.only_in_a.lines()),
+            "Only in B": list(self.only_in_b.lines()),
+            "Not compared": [f"{what}: {reason}" for what, reason in self.not_compared.items()],
+        }
+        return {title: items for title, items in sections.items() if items}
 
     def course(self) -> list[str]:
         """How the difference develops over the steps."""

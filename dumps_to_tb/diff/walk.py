@@ -17,6 +17,7 @@ from dumps_to_tb.diff.result import MAX_LISTED, Comparison, Difference, Growth, 
 from dumps_to_tb.diff.sides import Exclusions, Side, Step
 from dumps_to_tb.diff.tolerance import Gaps, Tolerance, measure
 from dumps_to_tb.discovery import RunFiles
+from dumps_to_tb.progress import report_progress
 from dumps_to_tb.selection import listed
 from monitor.messages import InputError
 from monitor.records.kinds import is_feature
@@ -52,7 +53,8 @@ def compare_runs(a: RunFiles, b: RunFiles, tolerance: Tolerance, ignored: Sequen
             "The runs share no rank: A has {}, and B has {}. Name a rank's directory of each.".format(*ranks)
         )
     exclusions, totals = Exclusions(ignored), _Totals()
-    for rank_a, rank_b in pairs:
+    for done, (rank_a, rank_b) in enumerate(pairs):
+        report_progress("Comparing the runs", done, len(pairs) if len(pairs) > 1 else 0)
         totals.add(_RankWalk((Side(a, rank_a), Side(b, rank_b)), tolerance, exclusions))
     only = [totals.only_in(side, sorted(set(run.ranks) - {p[side] for p in pairs})) for side, run in enumerate((a, b))]
     if not totals.rows:

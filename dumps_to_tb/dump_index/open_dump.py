@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from functools import partial
+from collections.abc import Callable
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,7 +12,6 @@ from dumps_to_tb.cache import CacheDirectory
 from dumps_to_tb.dump_files import DumpFiles, Place
 from dumps_to_tb.dump_index.apart import apart_if
 from dumps_to_tb.dump_index.finder import DumpFinder
-from dumps_to_tb.dump_index.followed import Followed
 from dumps_to_tb.dump_index.index_file import FORMAT_VERSION, LARGE_BYTES, IndexFile, Summary
 from dumps_to_tb.dump_index.tree import CallTree
 from dumps_to_tb.progress import listener, report_progress
@@ -30,7 +30,7 @@ class Diagnosis(NamedTuple):
 class OpenDump:
     def __init__(self, root: Path, finder: DumpFinder) -> None:
         self.root = root
-        self.diagnosis: Followed[Diagnosis] = Followed("Looking for the first NaN or Inf", self._diagnose)
+        self._summaries: dict[Place, Summary] = {}
         self.finder = finder
         self._cache = CacheDirectory("dump", FORMAT_VERSION, os.path.realpath(root))
 
@@ -41,16 +41,15 @@ class OpenDump:
     def files(self, step: int | None = None, rank: int | None = None) -> DumpFiles:
         return DumpFiles(self.root, self.finder.places(self.root, step, rank))
 
-    def tree(self, place: Place) -> Followed[CallTree]:
+    def tree_reader(self, place: Place) -> Callable[[], CallTree]:
+        """It gives the same tree until the files change."""
         file = IndexFile(place, self.cache)
+        read = lru_cache(maxsize=1)(lambda _revision: CallTree(file))
+        return lambda: read(file.revision())
 
-        def derive(last: CallTree | None) -> CallTree:
-            return last if last and last.summary.revision == file.revision() else CallTree(file)
-
-        return Followed("Reading the dump", derive)
-
-    def _diagnose(self, last: Diagnosis | None) -> Diagnosis:
-        files, known = self.files(), dict(last.summaries) if last else {}
+    def diagnose(self) -> Diagnosis:
+        """It reads only the steps and ranks that have changed."""
+        files, known = self.files(), dict(self._summaries)
         unread = 0
         for place in files.places:
             file = IndexFile(place, self.cache)
@@ -62,7 +61,9 @@ class OpenDump:
                     unread += file.size()
             if place in known and known[place].suspect:
                 break  # no later step will be read
-        return apart_if(unread > LARGE_BYTES, partial(_diagnosis, files, self.cache, known))
+        diagnosis = apart_if(unread > LARGE_BYTES, partial(_diagnosis, files, self.cache, known))
+        self._summaries = diagnosis.summaries
+        return diagnosis
 
 
 def _diagnosis(files: DumpFiles, cache: Path, known: dict[Place, Summary]) -> Diagnosis:

@@ -79,7 +79,7 @@ class Report(Findings):
         sections = {
             "Not checked": [f"{', '.join(rules)}: {reason}" for reason, rules in rules_by_reason.items()],
             "Not recorded, and so not checked": list(_gaps(self.files)),
-            "How it ended": list(_endings(self.files)),
+            "How it ended": list(endings(self.files)),
         }
         return {heading: lines for heading, lines in sections.items() if lines}
 
@@ -113,12 +113,16 @@ def details(incident: Incident) -> list[tuple[str, str]]:
     lines = [
         ("Rule", ", ".join(course)),
         *call_facts(incident),
-        ("Evidence", _pairs({key: value for key, value in incident.evidence.items() if key != "replay"})),
+        ("Evidence", ", ".join(map(" ".join, evidence_facts(incident)))),
         *(("Effect", effect) for effect in effects),
         *notes(incident),
         ("Advice", incident.advice),
     ]
     return [(label, text) for label, text in lines if text]
+
+
+def evidence_facts(incident: Incident) -> list[tuple[str, str]]:
+    return _texts({key: value for key, value in incident.evidence.items() if key != "replay"})
 
 
 def call_facts(incident: Incident) -> list[tuple[str, str]]:
@@ -148,11 +152,12 @@ def notes(incident: Incident) -> list[tuple[str, str]]:
 
 
 def _pairs(content: Mapping[str, Any]) -> str:
-    texts = {key: shown(value) for key, value in content.items()}
-    return ", ".join(
-        f"{key} {text[:_MAX_VALUE_LENGTH]}{'...' if len(text) > _MAX_VALUE_LENGTH else ''}"
-        for key, text in texts.items()
-    )
+    return ", ".join(map(" ".join, _texts(content)))
+
+
+def _texts(content: Mapping[str, Any]) -> list[tuple[str, str]]:
+    texts = ((str(key), shown(value)) for key, value in content.items())
+    return [(key, text[:_MAX_VALUE_LENGTH] + "..." * (len(text) > _MAX_VALUE_LENGTH)) for key, text in texts]
 
 
 def _gaps(files: RunFiles) -> Iterator[str]:
@@ -168,7 +173,7 @@ def _gaps(files: RunFiles) -> Iterator[str]:
         yield f"{world_size - len(files.ranks)} of the job's {world_size} ranks: no files of theirs were read."
 
 
-def _endings(files: RunFiles) -> Iterator[str]:
+def endings(files: RunFiles) -> Iterator[str]:
     ranks: dict[str, list[str]] = {}
     for rank, last in sorted({launch.directory.rank: launch.description for launch in files.launches}.items()):
         if last and (last.failure or not last.closed):

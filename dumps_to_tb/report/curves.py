@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dumps_to_tb import views
 from dumps_to_tb.history import History
+from dumps_to_tb.index.snapshot import ALL, Range
 from dumps_to_tb.tables import concatenate
+from dumps_to_tb.views.layers import incident_place, label
+from dumps_to_tb.views.lines import series
 from monitor.config.selection import squash
 from monitor.records.incidents import Incident
 from monitor.records.table import Table, object_column
@@ -22,14 +24,14 @@ _LEAST_MARGIN = 20
 class Curve(NamedTuple):
     title: str
     line: dict[str, Any]
-    """As from `views.series`."""
+    """As from `views.lines.line`."""
 
 
 class Curves:
     """Of one rank."""
 
     def __init__(self, history: History, incidents: Sequence[Incident]) -> None:
-        wanted: dict[str, list[tuple[str, views.Steps]]] = {"scalars": [(name, views.ALL_STEPS) for name in _HEADLINES]}
+        wanted: dict[str, list[tuple[str, Range]]] = {"scalars": [(name, ALL) for name in _HEADLINES]}
         for incident in incidents:
             kind, name = incident.evidence.get("kind"), incident.evidence.get("row", incident.name)
             if isinstance(kind, str) and isinstance(name, str):
@@ -42,14 +44,14 @@ class Curves:
         if scalars is None and (norms := _gradient_norms(history)):  # msprobe logs no scalars
             self._tables["scalars"] = norms
 
-    def headlines(self, steps: views.Steps = views.ALL_STEPS) -> list[Curve]:
+    def headlines(self, steps: Range = ALL) -> list[Curve]:
         scalars = self._tables["scalars"]
-        lines = {title: views.series(scalars, name, steps) for name, title in _HEADLINES.items()} if scalars else {}
+        lines = {title: _series(scalars, name, steps) for name, title in _HEADLINES.items()} if scalars else {}
         return [Curve(title, ops["value"]) for title, ops in lines.items() if "value" in ops]
 
     def around(self, incident: Incident) -> list[Curve]:
         """Its evidence first, where that was stored and is no headline."""
-        steps, place = _window(incident), views.incident_place(incident)
+        steps, place = _window(incident), incident_place(incident)
         table = self._tables.get(place[0]) if place else None
         if place is None or table is None or (place[0] == "scalars" and place[1] in _HEADLINES):
             return self.headlines(steps)
@@ -57,13 +59,19 @@ class Curves:
         if name not in table.name.tolist():  # the files have short names, and the rules saw the full ones
             table = table.take(table.name == _squashed(kind, name))
             table = replace(table, name=object_column([name] * len(table)))
-        ops = views.series(table, place[1], steps)
+        ops = _series(table, place[1], steps)
         op = incident.op if incident.op in ops else next(iter(ops), None)
         layer = f"(model){place[1]}" if place[1][:1] in ("", ".") else place[1]
         return ([Curve(f"{kind} {op} of {layer}", ops[op])] if op else []) + self.headlines(steps)
 
 
-def _window(incident: Incident) -> views.Steps:
+def _series(table: Table, layer: str, steps: Range) -> dict[str, dict[str, Any]]:
+    heads = table.keys.get("head", np.full(len(table), -1))
+    labels = map(label, table.keys["vpp_stage"].tolist(), table.name, heads.tolist())
+    return series(table.take(np.array([text == layer for text in labels], bool)), steps)
+
+
+def _window(incident: Incident) -> Range:
     """Enough before it to show what was normal, and its course until it was found."""
     found = max(incident.found_step or 0, incident.step)
     margin = max(found - incident.step, _LEAST_MARGIN)

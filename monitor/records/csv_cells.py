@@ -19,7 +19,7 @@ from monitor.records.table import Bools, Floats
 
 TEXT_COLUMNS = ("name", "shape", "dtype", "bins")
 INTEGER_COLUMNS = (*KEY_COLUMNS, "launch")
-_KNOWN_NUMBERS = {"id", *INTEGER_COLUMNS, *chain.from_iterable(kind.values for kind in KINDS.values())}
+KNOWN_NUMBERS = {"id", *INTEGER_COLUMNS, *chain.from_iterable(kind.values for kind in KINDS.values())}
 
 _DECIMAL_POINT = re.compile(r"[+-]?(\d*|[1-9]\d{0,2}(,\d{3})+)(\.\d*)?([eE][+-]?\d+)?")
 _SWAP_MARKS = str.maketrans(",.", ".,")
@@ -90,17 +90,17 @@ def any_columns(rows: Rows) -> Columns:
             raise rows.error(row, f"expected {width} cells, found {len(cells)} in {found!r}")
     by_title = {title: cells for title, cells in zip(titles, zip(*rows.cells, strict=False), strict=False) if title}
     columns = Columns({title: cells for title, cells in by_title.items() if title in TEXT_COLUMNS})
-    comma = _has_decimal_comma(rows, {title: cells for title, cells in by_title.items() if title in _KNOWN_NUMBERS})
+    comma = _has_decimal_comma(rows, {title: cells for title, cells in by_title.items() if title in KNOWN_NUMBERS})
     for title in by_title:
         if title in TEXT_COLUMNS:
             continue
         try:
             columns.numbers[title], empty = _numbers(rows, title, by_title[title], comma)
         except InputError:
-            if title in _KNOWN_NUMBERS:
+            if title in KNOWN_NUMBERS:
                 raise
             continue
-        if empty.all() and title not in _KNOWN_NUMBERS:
+        if empty.all() and title not in KNOWN_NUMBERS:
             del columns.numbers[title]
         elif empty.any():
             columns.empty[title] = empty

@@ -28,40 +28,44 @@ class CsvReader:
     def __init__(self, path: Path, kind: str) -> None:
         self.path = path
         self.offset = 0
-        """The end of the last whole line that was read."""
+        """The end of the last whole line that was read. Set it and `line` to go on where another reader stopped."""
+        self.line = 0
+        """The number of the line that starts there."""
         self.unended: list[Table] = []
         """The last row, where it is whole but has no line break. `read` looks at it again each time."""
+        self.unended_bytes = 0
         self.cut: str | None = None
         """Says what was left out, where the file ends in the middle of a line."""
         self._kind = kind
         self._header: Header | None = None
-        self._line = 1
         self._launch: str | None = None
 
     def read(self) -> Iterator[Table]:
         """The lines that were added since the last call. msprobe's `other` files hold two kinds."""
-        self.unended, self.cut = [], None
+        self.unended, self.unended_bytes, self.cut = [], 0, None
         with open_utf8(self.path) as file:
             if self._header is None:
                 found = read_header(file, self.path)
                 if found is None:
                     self.cut = f"{self.path} ends before its header does, so it holds no rows."
                     return
-                self._header, self._line, self.offset = found[0], found[1] + 1, file.tell()
+                self._header = found[0]
+                if not self.offset:
+                    self.line, self.offset = found[1] + 1, file.tell()
             file.seek(self.offset)
-            for block in read_blocks(file, self.path, self._line):
+            for block in read_blocks(file, self.path, self.line):
                 tables = self._parse(block, self._header)
                 self.offset += block.size
-                self._line += block.text.count("\n")
+                self.line += block.text.count("\n")
                 yield from tables
-            tail, surely_cut = read_tail(file, self.path, self._line, self._header)
-        block = Block(tail, self._line, 0)
+            tail, surely_cut = read_tail(file, self.path, self.line, self._header)
+        block = Block(tail, self.line, 0)
         rows = split_rows(block, self._header, self.path).cells
         if rows and not surely_cut and self._is_whole(rows[-1], tail, self._header):
-            self.unended = self._parse(block, self._header)
+            self.unended, self.unended_bytes = self._parse(block, self._header), len(tail.encode())
         elif rows or surely_cut:
             self.cut = (
-                f"{self.path}, line {self._line}: left out the last line, which looks half-written. "
+                f"{self.path}, line {self.line}: left out the last line, which looks half-written. "
                 "If it is whole, end it with a line break."
             )
 

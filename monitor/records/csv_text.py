@@ -21,7 +21,7 @@ BLOCK_BYTES = 2**22
 
 RESTORE = "Repair or delete that line, or move the file away to read the run without it."
 _MAX_TITLE_LINES = 20
-_WRITTEN_START = b"vpp_stage,name,step"
+WRITTEN_START = b"vpp_stage,name,step"
 
 
 def line_error(path: Path, line: int, problem: str, fix: str = RESTORE) -> InputError:
@@ -88,8 +88,8 @@ def read_header(file: BinaryIO, path: Path) -> tuple[Header, int] | None:
     for number in range(1, _MAX_TITLE_LINES + 2):
         raw = file.readline(MAX_LINE_BYTES)
         if not raw.endswith(b"\n"):
-            started = raw.removeprefix(codecs.BOM_UTF8).partition(b"\0")[0][: len(_WRITTEN_START)]
-            if not any(lines) and _WRITTEN_START.startswith(started):
+            started = raw.removeprefix(codecs.BOM_UTF8).partition(b"\0")[0][: len(WRITTEN_START)]
+            if not any(lines) and WRITTEN_START.startswith(started):
                 return None
         text = raw.removeprefix(codecs.BOM_UTF8).decode(errors="replace").strip("\r\n")
         lines.append(text.strip())
@@ -102,7 +102,7 @@ def read_header(file: BinaryIO, path: Path) -> tuple[Header, int] | None:
                 padded = any(cell != cell.strip() for cell in cells[1:]) and all(
                     cell != cell.strip() for cell in cells[1:-1]
                 )
-                return Header(columns, delimiter, padded, number > 1 or not raw.startswith(_WRITTEN_START)), number
+                return Header(columns, delimiter, padded, number > 1 or not raw.startswith(WRITTEN_START)), number
     problem = f"expected a header such as 'vpp_stage,name,step,norm', found {lines[0][:60]!r}"
     raise line_error(path, 1, problem, "Restore the header, or move the file away to read the run without it.")
 

@@ -42,7 +42,7 @@ class EventReader:
 
     def __init__(self, path: Path, kind: str) -> None:
         self.path = path
-        self.offset = 0
+        self.offset = self.line = self.unended_bytes = 0
         self.unended: list[Table] = []
         self.cut: str | None = None
         self._kind = kind
