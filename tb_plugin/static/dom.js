@@ -1,5 +1,7 @@
 /** Builds elements. Strings only ever become text nodes, so no name or message is read as markup. */
 
+import { whole } from "./words.js";
+
 /**
  * @template {keyof HTMLElementTagNameMap} Tag
  * @param {Tag} tag
@@ -29,23 +31,51 @@ export function changeDetector() {
 }
 
 /**
- * A labelled drop-down list.
- * @param {string} label
- * @param {(value: string) => void} onPick
+ * Keeps one part for each key in a container, so that a chart is redrawn and not rebuilt.
+ * @template {{element: HTMLElement, dispose?: () => void}} Part
+ * @param {HTMLElement} container
+ * @param {(key: string) => Part} make
+ * @returns {(keys: string[]) => Part[]}
  */
-export function picker(label, onPick) {
-  const select = element("select", { "aria-label": label, onchange: () => onPick(select.value) });
-  const changed = changeDetector();
-  return {
-    element: element("label", { class: "field" }, element("span", {}, label), select),
-    /**
-     * @param {[value: string, text: string][]} options
-     * @param {string} chosen
-     */
-    show(options, chosen) {
-      if (!changed(options, chosen)) return;
-      select.replaceChildren(...options.map(([value, text]) => element("option", { value }, text)));
-      select.value = chosen;
-    },
+export function keyed(container, make) {
+  /** @type {Map<string, Part>} */
+  let parts = new Map();
+  return (keys) => {
+    const next = new Map(keys.map((key) => [key, parts.get(key) ?? make(key)]));
+    for (const [key, part] of parts) {
+      if (next.has(key)) continue;
+      part.dispose?.();
+      part.element.remove();
+    }
+    parts = next;
+    return [...parts.values()].map((part, at) => {
+      if (container.children[at] !== part.element) container.insertBefore(part.element, container.children[at] ?? null);
+      return part;
+    });
   };
+}
+
+/**
+ * A verdict that is no incident.
+ * @param {"" | "healthy" | "warning"} tone
+ * @param {string} title
+ * @param {string} text
+ */
+export function statusBanner(tone, title, text) {
+  const content = element("div", {}, element("h2", {}, title), element("p", { class: "muted" }, text));
+  return element("div", { class: `banner ${tone}`, role: "status" }, content);
+}
+
+/**
+ * What qualifies a verdict. A long list starts folded.
+ * @param {string} title
+ * @param {string[]} sentences
+ * @param {number} [count] Where only the first are given.
+ */
+export function notes(title, sentences, count = sentences.length) {
+  if (!count) return "";
+  const more = count > sentences.length ? [`…and ${whole(count - sentences.length)} more.`] : [];
+  const items = element("ul", {}, ...[...sentences, ...more].map((text) => element("li", {}, text)));
+  const summary = element("summary", {}, `${title} (${whole(count)})`);
+  return element("details", { class: "caveat", open: count <= 3 }, summary, items);
 }

@@ -1,11 +1,12 @@
 /** The heatmap's colours, and the legend that explains them. */
 
 import { element } from "./dom.js";
+import { key } from "./figure.js";
 import { SPECIAL_COLOURS, colour, ramp } from "./theme.js";
 import { number } from "./words.js";
 
 /**
- * @typedef {import("./api.js").Heatmap} Heatmap
+ * @typedef {import("./cell_grid.js").Cells} Cells
  * @typedef {import("./selection.js").Selected["scale"]} Scale
  */
 
@@ -13,10 +14,9 @@ const SPECIALS = Object.entries(SPECIAL_COLOURS);
 
 /**
  * One trace draws everything: z from 0 to 1 is the scale, and each special value has a flat band above it.
- * @param {Heatmap} heatmap
- * @param {Scale} scale
+ * @param {Cells} cells
  */
-export function colouring({ value, shade }, scale) {
+export function colouring({ value, shade, scale }) {
   const zmax = SPECIALS.length + 1.5;
   const zOf = Object.fromEntries(SPECIALS.map(([name], index) => [name, index + 2]));
   const stops = [
@@ -29,16 +29,8 @@ export function colouring({ value, shade }, scale) {
   };
 }
 
-/**
- * @param {Heatmap} heatmap
- * @param {Scale} scale
- */
-export function legend({ limits, marks, value }, scale) {
-  /**
-   * @param {string} swatch
-   * @param {string} text
-   */
-  const key = (swatch, text) => element("span", { class: "key" }, element("i", { class: swatch }), text);
+/** @param {Cells} cells */
+export function legend({ limits, marks, value, scale }) {
   const has = (/** @type {unknown} */ wanted) => value.some((cells) => cells.some((cell) => cell === wanted));
   return [
     limits ? scaleKey(limits, scale) : "",
@@ -47,8 +39,9 @@ export function legend({ limits, marks, value }, scale) {
     has("-Inf") ? key("minus-inf", "−Inf only, as in a mask") : "",
     scale !== "raw" && has(0) ? key("zero", "zero") : "",
     has(null) ? key("blank", "not recorded") : "",
-    marks.length ? key("mark", "incident") : "",
-  ];
+    marks.some(({ began }) => began) ? key("mark", "incident began") : "",
+    marks.some(({ began }) => !began) ? key("effect", "its effect") : "",
+  ].flatMap((entry) => (typeof entry === "string" ? [] : entry));
 }
 
 /**

@@ -1,10 +1,11 @@
-/** The loss and the gradient norm, and under them the step axis, all lined up with the heatmap's columns. */
+/** The loss and the gradient norm, lined up with the heatmap's columns. */
 
 import { chartSource } from "./api.js";
-import { changeDetector, element } from "./dom.js";
-import { lineChart } from "./line_chart.js";
-import { StepPlot } from "./plot.js";
-import { isDark } from "./theme.js";
+import { element } from "./dom.js";
+import { downloadButton } from "./download.js";
+import { lineChart, lineRows } from "./line_chart.js";
+import { overSteps, stepPlot } from "./step_axis.js";
+import { statisticTitle } from "./words.js";
 
 const AXIS_WIDTH = 56;
 
@@ -14,32 +15,28 @@ const AXIS_WIDTH = 56;
  */
 export function timeline(selection) {
   const source = chartSource("timeline");
-  const changed = changeDetector();
-  const strip = (/** @type {string} */ name) => {
-    const plot = new StepPlot(selection);
+  /** @type {Record<string, import("./api.js").Line>} */
+  let lines = {};
+  const strips = ["loss", "grad_norm"].map((name) => {
+    const plot = stepPlot(selection);
     // The chart reaches into the column of names, so that its plotting area starts where the heatmap's does.
     plot.element.style.marginLeft = `${-AXIS_WIDTH}px`;
-    return { name, plot, row: element("div", { class: "strip" }, element("span", {}, name), plot.element) };
-  };
-  const strips = ["loss", "grad_norm"].map(strip);
-  const axis = strip("step");
+    const download = downloadButton(name, name, () => lineRows([{ name, line: lines[name] }]));
+    const label = element("span", {}, download, statisticTitle(name));
+    return { name, plot, row: element("div", { class: "strip", hidden: true }, label, plot.element) };
+  });
   return {
-    element: element("div", { class: "timeline" }, ...strips.map(({ row }) => row), axis.row),
+    element: element("div", { class: "timeline" }, ...strips.map(({ row }) => row)),
     async update(context) {
-      /** @type {Record<string, import("./api.js").Line>} */
-      const lines = await source(context);
-      if (!changed(lines, context.range, context.run.rank, context.run.incidents, isDark())) return;
+      lines = await source(context, { derived: 1 });
+      const { xaxis, shapes } = overSteps(context);
       for (const { name, plot, row } of strips) {
         row.hidden = !lines[name];
         if (row.hidden) continue;
-        const { traces, layout } = lineChart([[name, lines[name]]]);
-        const margin = { l: AXIS_WIDTH, r: 0, t: 5, b: 5 };
-        await plot.draw(context, traces, { ...layout, height: 58, margin, xaxis: { showticklabels: false } });
+        const { traces, layout } = lineChart([{ name, line: lines[name] }]);
+        const size = { height: 54, margin: { l: AXIS_WIDTH, r: 0, t: 5, b: 5 } };
+        await plot.draw(traces, { ...layout, ...size, shapes, xaxis: { ...xaxis, showticklabels: false } });
       }
-      await axis.plot.draw(context, [], {
-        ...{ height: 26, margin: { l: AXIS_WIDTH, r: 0, t: 0, b: 16 } },
-        ...{ xaxis: { showgrid: false, ticks: "inside", fixedrange: true }, yaxis: { visible: false } },
-      });
     },
   };
 }

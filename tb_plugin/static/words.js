@@ -25,6 +25,12 @@ const KINDS = {
   scalars: "Scalars",
 };
 
+/** @type {Record<string, string>} */
+const STATISTICS = {
+  ...{ loss: "Loss", grad_norm: "Gradient norm", lr: "Learning rate", loss_scale: "Loss scale" },
+  ...{ entropy: "Entropy", max_logit: "Max logit", softmax_max: "Largest probability" },
+};
+
 /** @param {string} kind */
 export function kindTitle(kind) {
   return Object.hasOwn(KINDS, kind) ? KINDS[kind] : `Optimizer's ${kind}`;
@@ -48,9 +54,35 @@ export function number(value, digits = 4) {
   return size !== 0 && (size < 1e-3 || size >= 1e6) ? rounded.toExponential() : String(rounded);
 }
 
-/** @param {number} seconds Unix time. */
-export function moment(seconds) {
-  return new Date(seconds * 1000).toLocaleString("en-GB", { dateStyle: "medium", timeStyle: "short" });
+/**
+ * @param {string} op
+ * @param {number | string} value
+ */
+export function reading(op, value) {
+  return typeof value === "number" ? `${op} ${number(value, 6)}` : value;
+}
+
+/** @param {number} count */
+export function whole(count) {
+  return count.toLocaleString("en-US");
+}
+
+/**
+ * @param {number} count
+ * @param {string} noun
+ */
+export function counted(count, noun) {
+  return `${whole(count)} ${noun}${count === 1 ? "" : "s"}`;
+}
+
+/** @param {import("./api.js").RunEntry} run */
+export function runTitle({ id, started_at }) {
+  return `${id} · ${new Date(started_at * 1000).toLocaleString("en-GB", { dateStyle: "medium", timeStyle: "short" })}`;
+}
+
+/** @param {string} name Of a statistic or a logged scalar. */
+export function statisticTitle(name) {
+  return Object.hasOwn(STATISTICS, name) ? STATISTICS[name] : name;
 }
 
 /**

@@ -1,0 +1,98 @@
+/** An incident in full, and in one line. */
+
+import { changeDetector, element } from "./dom.js";
+import { counted } from "./words.js";
+
+/**
+ * @typedef {import("./api.js").Incident} Incident
+ * @typedef {import("./selection.js").Selection} Selection
+ */
+
+/**
+ * @param {Incident} incident
+ * @param {boolean} isOpen Whether its evidence shows.
+ * @param {Selection} selection
+ */
+export function incidentCard(incident, isOpen, selection) {
+  const { severity, step, message, advice, place, call, effects, evidence, notes } = incident;
+  const lasting = element("span", { class: "muted", "aria-live": "off" });
+  const followers = effects.map(({ rule, name, step }) => [
+    "Led to",
+    `${rule} in ${name || "the model"} at step ${step}`,
+  ]);
+  const jump = (/** @type {"heatmap" | "layer" | "dumps"} */ view, /** @type {string} */ text) =>
+    element("button", { onclick: () => selection.jumpTo(incident, view) }, text);
+  const buttons = [
+    ...(call ? [jump("dumps", "Show the call")] : []),
+    ...(place ? [jump("heatmap", "Show in heatmap"), jump("layer", "Show the layer")] : []),
+  ];
+  buttons[0]?.classList.add("primary");
+  const proof = [...evidence, ...followers];
+  const card = element(
+    "div",
+    { class: `banner incident ${severity}`, role: "alert" },
+    element("h2", {}, ...headline(incident), " ", lasting),
+    element("p", { class: "cause-text" }, message),
+    facts([...(advice ? [["Advice", advice]] : []), ...notes]),
+    proof.length ? element("details", { open: isOpen }, element("summary", {}, "Evidence"), facts(proof)) : "",
+    buttons.length ? element("div", { class: "toolbar" }, ...buttons) : "",
+  );
+  return {
+    element: card,
+    /** @param {number} last */
+    lastsUntil: (last) => (lasting.textContent = last > step ? `seen until step ${last}` : ""),
+  };
+}
+
+/**
+ * Keeps the verdict in sight above the views that do not show it.
+ * @param {Selection} selection
+ */
+export function incidentStrip(selection) {
+  const strip = element("div", { class: "verdict-strip" });
+  const changed = changeDetector();
+  return {
+    element: strip,
+    /** @param {import("./index.js").Context} context */
+    update({ run: { incidents, problems }, selected: { step, rank } }) {
+      const incident = incidents.first.find((one) => one.step === step && one.rank === rank) ?? incidents.first[0];
+      if (!changed(incident && { ...incident, last_step: null }, problems.count)) return;
+      const overview = element("button", { onclick: () => selection.set({ view: "overview" }) }, "Show which");
+      const damage = `${counted(problems.count, "problem")} with the run's files. The charts show all the rest.`;
+      strip.replaceChildren(
+        incident ? oneLine(incident, selection) : "",
+        problems.count ? element("div", { class: "banner warning" }, element("p", {}, damage), overview) : "",
+      );
+    },
+  };
+}
+
+/**
+ * @param {Incident} incident
+ * @param {Selection} selection
+ */
+function oneLine(incident, selection) {
+  const { severity, message, call } = incident;
+  return element(
+    "div",
+    { class: `banner ${severity}`, role: "note", "aria-label": "Incident" },
+    element("p", { title: message }, element("b", {}, ...headline(incident)), " ", message),
+    element("button", { onclick: () => selection.jumpTo(incident, selection.current.view) }, "Go to it"),
+    call ? element("button", { onclick: () => selection.jumpTo(incident, "dumps") }, "Show the call") : "",
+  );
+}
+
+/** @param {Incident} incident */
+function headline({ rule, severity, step, rank, phase, name }) {
+  const badge = element("span", { class: "badge" }, `${severity === "error" ? "Error" : "Warning"}: ${rule}`);
+  return [badge, ` Step ${step} · rank ${rank} · phase ${phase} · `, element("code", {}, name || "the model")];
+}
+
+/** @param {string[][]} pairs Each a label and a text. */
+function facts(pairs) {
+  const terms = pairs.flatMap(([label, text], at) => [
+    label === pairs[at - 1]?.[0] ? "" : element("dt", {}, label),
+    element("dd", {}, text),
+  ]);
+  return pairs.length ? element("dl", {}, ...terms) : "";
+}
