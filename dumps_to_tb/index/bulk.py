@@ -1,103 +1,81 @@
-"""The fast way into the cache: DuckDB parses CSV that is exactly as a job wrote it, many files at once.
+"""The fast way into the cache: Arrow parses CSV that is exactly as a job wrote it, the lines of many files at once.
 
-DuckDB cannot start at an offset, and takes a millisecond to open a file. So the new whole lines of all files go into
-one temporary file, each with its directory and rank. Whatever is in any way unusual is left for `CsvReader`.
+It gives the rows that `CsvReader` gives. Whatever is in any way unusual is left for that.
 """
 
 from __future__ import annotations
 
-import tempfile
+from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
 from functools import lru_cache
-from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import NamedTuple
 
-import duckdb
+import numpy as np
+import pyarrow as pa
+from pyarrow import csv
 
-from dumps_to_tb.database import files, literal
 from dumps_to_tb.index.manifest import mark_of
-from dumps_to_tb.index.segments import Segment, stored_columns, write_segment
 from dumps_to_tb.index.tail import Tail
+from dumps_to_tb.index.writer import SegmentWriter
 from monitor.records.csv_cells import INTEGER_COLUMNS, KNOWN_NUMBERS, TEXT_COLUMNS
+from monitor.records.csv_reader import text_reader
 from monitor.records.csv_text import MAX_LINE_BYTES, WRITTEN_START
-from monitor.records.csv_writer import TEXT_GUARD
 from monitor.records.kinds import COUNT_OPS, HISTOGRAM_PREFIX, kind_of
+from monitor.records.msprobe_rows import without_placeholders
+from monitor.records.table import Ints, Objects, Table, object_column
 
-_CHUNK_BYTES = 2**18
-"""Stays in the processor's cache."""
-_DIALECT = (
-    "auto_detect = false, header = false, delim = ',', quote = '\"', escape = '\"', new_line = '\\n', "
-    f"hive_partitioning = false, max_line_size = {MAX_LINE_BYTES}, buffer_size = {2**22}"
-)
+_CHUNK_BYTES = 2**24
+"""Parsed at once, into one row group."""
+_CODED = pa.dictionary(pa.int32(), pa.string())
 
 
-class _End(NamedTuple):
+class _Piece(NamedTuple):
+    """Whole lines of one file."""
+
     tail: Tail
-    offset: int
-    line: int
+    titles: tuple[str, ...]
+    text: memoryview
+    lines: int
+    end: int
+    is_last: bool
 
 
-def read_in_bulk(cache: Path, tails: list[Tail]) -> Iterator[Segment]:
-    """Of CSV files of one kind. Moves the bookmarks past what the segments hold."""
-    kind, groups = tails[0].source.kind, [tails]
-    with tempfile.TemporaryDirectory(prefix="trainermon-") as scratch:
-        spool = Path(scratch, "lines.csv")
-        while groups:
-            with spool.open("wb") as output:
-                titles, ends, others = _gather(groups.pop(), output)
-            groups += [others] if others else []
-            if not ends:
-                continue
-            try:
-                segment = write_segment(cache, kind, _ops(titles), _query(kind, titles, spool))
-            except (duckdb.InvalidInputException, duckdb.ConversionException):
-                suspects, half = [end.tail for end in ends], len(ends) // 2
-                groups += [suspects[half:], suspects[:half]] if half else []
-                continue
-            for tail, offset, line in ends:
-                tail.bookmark.offset, tail.bookmark.line = offset, line
-                tail.may_repeat = "launch" not in titles or kind == "scalars"
-                tail.gave(kind)
-            yield segment
+class _Unusual(Exception):
+    pass
 
 
-def _gather(tails: list[Tail], output: BinaryIO) -> tuple[tuple[str, ...], list[_End], list[Tail]]:
-    """Copies the files that have the columns of the first. Returns those columns, the ends, and the other files."""
-    shared: tuple[str, ...] = ()
-    ends, others = [], []
-    for tail in tails:
-        try:
-            file = open(tail.source.path, "rb")  # noqa: SIM115 (only a failure to open it is the file's problem)
-        except OSError:
-            continue
-        with file:
-            tail.bookmark.mark = mark_of(file, tail.bookmark.version.size)
-            file.seek(0)
-            header = file.readline(MAX_LINE_BYTES)
-            titles = _titles(tail.source.kind, header)
-            shared = shared or titles
-            if titles and titles != shared:
-                others.append(tail)
-            elif titles and (end := _copy_lines(tail, file, header, output)):
-                ends.append(end)
-    return shared, ends, others
+def read_in_bulk(writer: SegmentWriter, tails: list[Tail]) -> None:
+    """Of CSV files of one kind. Moves the bookmarks past what the writer was given."""
+    waiting: dict[tuple[str, ...], list[_Piece]] = defaultdict(list)
+    size = 0
+    for piece in (piece for tail in tails for piece in _pieces(tail)):
+        waiting[piece.titles].append(piece)
+        if (size := size + len(piece.text)) >= _CHUNK_BYTES or not piece.is_last:
+            for titles in list(waiting):
+                _take(writer, waiting.pop(titles))
+            size = 0
+    for pieces in waiting.values():
+        _take(writer, pieces)
 
 
-def _copy_lines(tail: Tail, file: BinaryIO, header: bytes, output: BinaryIO) -> _End | None:
-    start = offset = max(tail.bookmark.offset, len(header))
-    line, size = max(tail.bookmark.line, 2), tail.bookmark.version.size
-    ending, tagged = b"\r\n" if header.endswith(b"\r\n") else b"\n", b",%d,%d\n" % (tail.directory, tail.rank)
-    while offset < size:
-        file.seek(offset)
-        data = file.read(min(_CHUNK_BYTES, size - offset)).partition(b"\0")[0]
-        length = data.rfind(b"\n") + 1
-        if not length:
-            break
-        lines = data.replace(ending, tagged)
-        line += (len(lines) - len(data)) // (len(tagged) - len(ending))
-        offset += length
-        output.write(memoryview(lines)[: len(lines) - (len(data) - length)])
-    return _End(tail, offset, line) if offset > start else None
+def _pieces(tail: Tail) -> Iterator[_Piece]:
+    """Another comes only if the bookmark has passed the one before."""
+    bookmark, size = tail.bookmark, tail.bookmark.version.size
+    with suppress(OSError), open(tail.source.path, "rb") as file:  # the careful reader will report it
+        header = file.readline(MAX_LINE_BYTES)
+        bookmark.mark = mark_of(file, size)
+        titles, start = _titles(tail.source.kind, header), max(bookmark.offset, len(header))
+        while titles and start < size:
+            file.seek(start)
+            data = file.read(min(_CHUNK_BYTES, size - start)).partition(b"\0")[0]
+            if not (length := data.rfind(b"\n") + 1):
+                return
+            lines = int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
+            yield _Piece(tail, titles, memoryview(data)[:length], lines, start + length, start + len(data) == size)
+            if bookmark.offset != (start := start + length):
+                return
 
 
 @lru_cache(maxsize=256)
@@ -114,38 +92,59 @@ def _titles(kind: str, header: bytes) -> tuple[str, ...]:
     return titles if is_plain else ()
 
 
-def _ops(titles: tuple[str, ...]) -> list[str]:
-    return [title for title in titles if title not in (*TEXT_COLUMNS, *INTEGER_COLUMNS)]
+def _take(writer: SegmentWriter, pieces: list[_Piece]) -> None:
+    """All but the unusual ones."""
+    try:
+        table, name_codes = _parse(pieces)
+    except (_Unusual, pa.ArrowInvalid):
+        if half := len(pieces) // 2:
+            _take(writer, pieces[:half])
+            _take(writer, pieces[half:])
+        return
+    writer.add(table, name_codes)
+    for tail, titles, _, lines, end, _ in pieces:
+        tail.bookmark.offset, tail.bookmark.line = end, max(tail.bookmark.line, 2) + lines
+        tail.may_repeat = "launch" not in titles or table.kind == "scalars"
+        tail.gave(table.kind)
 
 
-def _query(kind: str, titles: tuple[str, ...], spool: Path) -> str:
-    """Gives the rows that `CsvReader` gives, or fails."""
-    cells = {title: f'"{title}"' for title in (*titles, "directory", "rank")}
-    types = ", ".join(f"'{title}': '{'VARCHAR' if title in TEXT_COLUMNS else 'DOUBLE'}'" for title in cells)
-    texts = [title for title in titles if title in TEXT_COLUMNS]
-    values = {op: cells[op] for op in _ops(titles)}
-    # A name with a line break has got a tag in its middle.
-    checks = ["NOT contains(name, chr(10))"]
-    checks += [
-        f"{cells[k]} >= 0 AND {cells[k]} < 2^53 AND {cells[k]} = floor({cells[k]})"
-        for k in INTEGER_COLUMNS
-        if k in cells
-    ]
-    checks += [f"({cells[op]} > floor({cells[op]})) IS NOT TRUE" for op in COUNT_OPS & values.keys()]
-    kept = "true"
-    if "shape" in titles and "launch" not in titles:  # see `without_placeholders`
-        all_nan = "".join(f" AND isnan({value}) IS NOT FALSE" for value in values.values())
-        kept = f"NOT (lower(shape) IN ('', 'nan'){all_nan})"
-    if "shape" in titles and "id" in values:
-        values["id"] = "CASE WHEN isnan(id) AND shape <> '[]' THEN NULL ELSE id END"
-    name, suffix = (
-        f"CASE WHEN starts_with(name, {literal(TEXT_GUARD)}) THEN name[2:] ELSE name END",
-        kind_of(kind).suffix,
-    )
-    if suffix:
-        name = f"CASE WHEN ends_with({name}, {literal(suffix)}) THEN left({name}, -{len(suffix)}) ELSE {name} END"
+def _parse(pieces: list[_Piece]) -> tuple[Table, Ints]:
+    kind, titles, lines = pieces[0].tail.source.kind, pieces[0].titles, [piece.lines for piece in pieces]
+    text = b"".join(piece.text for piece in pieces) if len(pieces) > 1 else pieces[0].text
+    pool = pa.system_memory_pool()  # Arrow's own gives its pages back between chunks, which is slow
+    parsed = csv.read_csv(pa.BufferReader(pa.py_buffer(text)), *_options(titles), memory_pool=pool)
+    columns = {title: parsed[title].combine_chunks(pool) for title in parsed.column_names}
+    if len(parsed) != sum(lines) or any(columns[key].null_count for key in INTEGER_COLUMNS if key in columns):
+        raise _Unusual
+    numbers = {title: one.to_numpy(zero_copy_only=False) for title, one in columns.items() if title not in TEXT_COLUMNS}
+    keys = {key: numbers.pop(key) for key in INTEGER_COLUMNS if key in numbers}
+    if any(column.min() < 0 or column.max() >= 2**53 for column in keys.values()) or any(
+        (numbers[op] > np.floor(numbers[op])).any() for op in COUNT_OPS & numbers.keys()
+    ):
+        raise _Unusual
+    keys["directory"] = np.repeat([piece.tail.directory for piece in pieces], lines)
+    keys["rank"] = np.repeat([piece.tail.rank for piece in pieces], lines)
+    keys["name_code"] = columns["name"].indices.to_numpy()
+    missing = {op: columns[op].is_null().to_numpy(zero_copy_only=False) for op in numbers if columns[op].null_count}
+    objects = {"shape": _texts(columns["shape"])} if "shape" in columns else {}
+    objects |= {"bins": columns["bins"].to_numpy(zero_copy_only=False)} if "bins" in columns else {}
+    table = Table(kind, _texts(columns["name"], kind_of(kind).suffix), keys, numbers, missing, objects)
+    keys = dict((table := without_placeholders(table)).keys)
+    return replace(table, keys=keys), keys.pop("name_code")
+
+
+@lru_cache(maxsize=256)
+def _options(titles: tuple[str, ...]) -> tuple[csv.ReadOptions, csv.ParseOptions, csv.ConvertOptions]:
+    types = {title: pa.int64() if title in INTEGER_COLUMNS else pa.float64() for title in titles}
+    types |= {"name": _CODED, "shape": _CODED, "bins": pa.string()}
+    needs_shape = "launch" not in titles or "id" in titles  # only msprobe writes placeholders
+    wanted = [title for title in titles if title != "dtype" and (title != "shape" or needs_shape)]
     return (
-        f"SELECT {stored_columns(kind, cells | {'name': name}, values)} "
-        f"FROM read_csv({files([spool])}, columns = {{{types}}}, force_not_null = {texts}, {_DIALECT}) "
-        f"WHERE CASE WHEN {' AND '.join(checks)} THEN {kept} ELSE error('unusual') END"
+        csv.ReadOptions(column_names=titles, use_threads=False, block_size=2**21),
+        csv.ParseOptions(ignore_empty_lines=False),
+        csv.ConvertOptions(column_types=types, include_columns=wanted, null_values=[""]),
     )
+
+
+def _texts(column: pa.DictionaryArray, suffix: str = "") -> Objects:
+    return object_column(list(map(text_reader(suffix), column.dictionary.to_pylist())))[column.indices.to_numpy()]

@@ -5,26 +5,23 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
-from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from dumps_to_tb.index.manifest import mark_of
-from dumps_to_tb.index.segments import Segment, stored_columns, write_segment
 from dumps_to_tb.index.tail import Tail
+from dumps_to_tb.index.writer import SegmentWriter
 from dumps_to_tb.sources import reading
 from dumps_to_tb.tables import concatenate
 from monitor.messages import InputError
 from monitor.records.histogram import format_bins
-from monitor.records.table import Table
+from monitor.records.table import Table, object_column
 
 _ROWS_IN_MEMORY = 2**17
 
 
-def read_carefully(cache: Path, tails: list[Tail]) -> Iterator[Segment]:
-    """Moves the bookmarks past what the segments hold, and notes the damage that it meets there."""
+def read_carefully(writer: SegmentWriter, tails: list[Tail]) -> None:
+    """Moves the bookmarks past what the writer was given, and notes the damage that it meets there."""
     waiting: dict[tuple[str, ...], list[Table]] = defaultdict(list)
     rows = 0
     for tail in tails:
@@ -35,9 +32,11 @@ def read_carefully(cache: Path, tails: list[Tail]) -> Iterator[Segment]:
             waiting[(table.kind, *table.values)].append(replace(table, keys=keys))
             tail.gave(table.kind)
             if (rows := rows + len(table)) >= _ROWS_IN_MEMORY:
-                yield from (_write(cache, concatenate(waiting.pop(key))) for key in list(waiting))
+                for key in list(waiting):
+                    _write(writer, waiting.pop(key))
                 rows = 0
-    yield from (_write(cache, concatenate(tables)) for tables in waiting.values())
+    for tables in waiting.values():
+        _write(writer, tables)
 
 
 def _tables(tail: Tail) -> Iterator[Table]:
@@ -54,15 +53,7 @@ def _tables(tail: Tail) -> Iterator[Table]:
     bookmark.offset, bookmark.line = reader.offset + reader.unended_bytes, reader.line
 
 
-def _write(cache: Path, table: Table) -> Segment:
-    frame: dict[str, Any] = {"name": pd.Series(table.name, dtype=object), **table.keys}
-    if "bins" in table.objects:
-        frame["bins"] = pd.Series(list(map(format_bins, table.objects["bins"])), dtype=object)
-    cells = {title: f'"{title}"' for title in frame}
-    values = {}
-    for number, (op, column) in enumerate(table.values.items()):
-        frame[f"value{number}"], frame[f"missing{number}"] = column, table.missing.get(op, False)
-        # DuckDB takes a frame's NaN for NULL.
-        values[op] = f"CASE WHEN NOT missing{number} THEN coalesce(value{number}, 'nan'::DOUBLE) END"
-    query = f"SELECT {stored_columns(table.kind, cells, values)} FROM parsed"
-    return write_segment(cache, table.kind, list(values), query, parsed=pd.DataFrame(frame))
+def _write(writer: SegmentWriter, tables: list[Table]) -> None:
+    table = concatenate(tables)
+    texts = {"bins": object_column(list(map(format_bins, table.objects["bins"])))} if "bins" in table.objects else {}
+    writer.add(replace(table, objects=texts))

@@ -6,8 +6,7 @@ import os
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 from dumps_to_tb.discovery import Launch, RunFiles
@@ -15,15 +14,18 @@ from dumps_to_tb.index.bulk import read_in_bulk
 from dumps_to_tb.index.careful import read_carefully
 from dumps_to_tb.index.manifest import Bookmark, Manifest
 from dumps_to_tb.index.scan import fingerprint, moved_on, row_files
-from dumps_to_tb.index.segments import Segment, has_repeats, layers_in, merge
+from dumps_to_tb.index.segments import Segment, has_repeats, merge
 from dumps_to_tb.index.snapshot import Snapshot
 from dumps_to_tb.index.tail import Tail
+from dumps_to_tb.index.writer import writing
 from dumps_to_tb.progress import report_progress
+from dumps_to_tb.workers import usable_cores
 from monitor.messages import InputError
 
 _BATCH_BYTES = 2**26
-_READERS = 2
-"""One copies lines while DuckDB parses those of the other."""
+_MAX_READERS = 4
+"""Each takes 100 MB."""
+_PROGRESS_SECONDS = 0.25
 _MERGED_AT_ONCE = 8
 _LARGE_ROWS = 2**18
 """A segment of this size is not merged any more."""
@@ -147,12 +149,14 @@ class RunIndex:
 
     def _read(self, tails: list[Tail]) -> None:
         batches = list(_batches(tails))
-        sizes = [sum(tail.size for tail in batch) for batch in batches]
-        readers = ThreadPoolExecutor(_READERS, "trainermon-index")
+        total = sum(tail.size for tail in tails)
+        readers = ThreadPoolExecutor(min(usable_cores(), _MAX_READERS), "trainermon-index")
         try:
-            for done, read in enumerate(readers.map(partial(_read_batch, self._cache), batches), 1):
-                self._add(batches[done - 1], read)
-                report_progress("Reading the run", sum(sizes[:done]), sum(sizes))
+            for batch, read in [(batch, readers.submit(_read_batch, self._cache, batch)) for batch in batches]:
+                while not read.done():
+                    report_progress("Reading the run", total - sum(tail.size for tail in tails), total)
+                    wait([read], _PROGRESS_SECONDS)
+                self._add(batch, read.result())
         finally:
             readers.shutdown(cancel_futures=True)
 
@@ -214,6 +218,8 @@ def _batches(tails: list[Tail]) -> Iterator[list[Tail]]:
 
 
 def _read_batch(cache: Path, tails: list[Tail]) -> list[tuple[Segment, list[str]]]:
-    segments = list(read_in_bulk(cache, tails)) if tails[0].source.steps else []
-    segments += read_carefully(cache, [tail for tail in tails if tail.size])
-    return [(segment, layers_in(cache, segment)) for segment in segments if segment.spans]
+    with writing(cache) as writer:
+        if tails[0].source.steps:
+            read_in_bulk(writer, tails)
+        read_carefully(writer, [tail for tail in tails if tail.size])
+        return writer.finish()

@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 
 from dumps_to_tb.database import columns
-from dumps_to_tb.index.segments import FINITE, INF, MINUS_INF, NAN, STATES
+from dumps_to_tb.index.segments import FINITE, INF, MINUS_INF, NAN, STATES, tensor_states
 from dumps_to_tb.index.snapshot import ALL, Range, Snapshot
 from dumps_to_tb.views.numbers import Bins, rounded, state_sql, within
-from monitor.diagnosis.tensor_rows import TensorRows
 from monitor.records.kinds import COUNT_OPS
 from monitor.records.table import Bools, Floats, Ints, Table, object_column
 
@@ -97,10 +96,7 @@ def _column(table: Table, op: str) -> tuple[Floats, Ints, Bools]:
     """Each row's value, its state as `state_sql` gives it, and whether it has a value at all."""
     values = table.values[op]
     states = np.select([np.isnan(values), values == np.inf, values == -np.inf], [NAN, INF, MINUS_INF], FINITE)
-    if op not in COUNT_OPS and not table.values.keys().isdisjoint(("nans", "max", "mean")):
-        tensors = TensorRows(table)
-        masks = tensors.minus_inf & ("max" in table.values or "mean" in table.values)  # else the sign is unknown
-        states[masks & (states != FINITE)] = MINUS_INF
-        states[tensors.bad & ~masks] = INF
-        states[tensors.nan] = NAN
+    if op not in COUNT_OPS:
+        whole = tensor_states(table)
+        states = np.where((whole >= INF) | ((whole == MINUS_INF) & (states != FINITE)), whole, states)
     return values, states, ~table.missing.get(op, np.zeros(len(table), dtype=bool))

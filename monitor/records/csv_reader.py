@@ -129,7 +129,7 @@ def _table(kind: str, columns: Columns) -> Table:
         if key in columns.numbers or key in implied
     }
     objects: dict[str, Objects] = {
-        title: object_column(list(map(_text_reader(""), columns.text[title])))
+        title: object_column(list(map(text_reader(""), columns.text[title])))
         for title in ("shape", "dtype")
         if title in columns.text and kind != COMMUNICATION
     }
@@ -139,11 +139,11 @@ def _table(kind: str, columns: Columns) -> Table:
     for op in COUNT_OPS & values.keys():
         if (broken := values[op] > np.floor(values[op])).any():
             raise _BadCell(int(broken.argmax()), op, "expected a count, with no thousands separator")
-    return Table(kind, object_column(list(map(_text_reader(spec.suffix), names))), keys, values, columns.empty, objects)
+    return Table(kind, object_column(list(map(text_reader(spec.suffix), names))), keys, values, columns.empty, objects)
 
 
 @lru_cache
-def _text_reader(suffix: str) -> Callable[[str], str]:
+def text_reader(suffix: str) -> Callable[[str], str]:
     """Cached, which also makes the many rows of one name share one string."""
     return lru_cache(maxsize=2**16)(lambda cell: cell.removeprefix(TEXT_GUARD).removesuffix(suffix))
 

@@ -17,7 +17,7 @@ from dumps_to_tb import load_run
 from dumps_to_tb.cache import VARIABLE
 from dumps_to_tb.database import columns
 from dumps_to_tb.discovery import find_runs
-from dumps_to_tb.index import ingest, judge
+from dumps_to_tb.index import ingest, judge, writer
 from dumps_to_tb.index.followed import FollowedRun
 from dumps_to_tb.index.segments import STATES
 from dumps_to_tb.views.layers import charted_kinds, label
@@ -284,7 +284,7 @@ def test_a_full_disk_is_reported_and_loses_nothing(viewer, root, monkeypatch):
     viewer.look()
     append(path, "0,w,1,2,0\n")
     with monkeypatch.context() as patch, pytest.raises(InputError, match=f"No space left.*{VARIABLE}"):
-        patch.setattr(ingest, "layers_in", full)
+        patch.setattr(writer.ParquetWriter, "write_table", full)
         viewer.look()
     assert viewer.norms() == [1, 2]
 
@@ -346,7 +346,7 @@ def test_a_rows_state_is_what_the_rules_take_it_for(indexed, ops, seed, careful)
     choices = dict.fromkeys(ops, (0, -2, 3, inf, -inf, nan)) | dict.fromkeys(ops & {"nans", "infs"}, (0, 0, 0, 2))
     values = {op: rng.choice(choices[op], size) for op in sorted(ops)}
     missing = {op: rng.random(size) < 0.1 for op in sorted(ops)}
-    name = "two\nlines" if careful else "w"  # which DuckDB's parser leaves to ours
+    name = "two\nlines" if careful else "w"  # which Arrow's parser leaves to ours
     written = rows_of([name] * size, missing=missing, step=np.arange(size), **values)
     found = columns(f"SELECT state FROM {indexed(written).rows.rows('actv', [])} ORDER BY step")["state"]
     tensors = TensorRows(written)
