@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import json
 import os
+from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -46,7 +47,13 @@ def read_versioned(path: Path, schema: type[T], newest_version: int) -> T:
             f"{path} has format version {version}, and this release reads up to {newest_version}. Upgrade trainermon."
         )
     try:
-        return TypeAdapter(schema).validate_python(content)
+        return _adapter(cast(type, schema)).validate_python(content)
     except ValidationError as error:
         first = error.errors()[0]
         raise InputError(f"{path}: {'.'.join(map(str, first['loc']))}: {first['msg']}. {restore}") from error
+
+
+@cache
+def _adapter(schema: type) -> TypeAdapter[Any]:
+    """Making one takes far longer than using it, and a run has such files for each rank."""
+    return TypeAdapter(schema)
