@@ -17,7 +17,7 @@ from monitor.records.table import Floats, Ints
 
 Scale = Literal["relative", "log", "raw"]
 
-_MEDIAN_ROWS = 500_000
+_MEDIAN_ROWS = 250_000
 """From more rows than this, about so many are drawn for the medians."""
 _ABOVE_ANY_NUMBER = 10_000
 """A finite value's score is a logarithm."""
@@ -71,13 +71,21 @@ def medians(rows: Snapshot, measure: Measure, layer: str | None = None) -> dict[
 def extremes(
     rows: Snapshot, measure: Measure, steps: Range, cell: str, layers: pd.DataFrame, ranks: pd.DataFrame
 ) -> Cells:
-    """`layers` and `ranks` have a column `layer` or `rank`, one of them has `centre`, and `cell` is SQL over both."""
+    """`layers` and `ranks` have a column `layer` or `rank`, and one of them has `centre`.
+
+    `cell` is SQL over the step, the columns of `layers`, and `rank_index`.
+    """
     level, span = measure.level("value0"), steps[1] - steps[0] + 1
     # On a logarithmic scale a zero counts as a tenfold drop: it shows, yet cannot hide a larger spike.
     oddness = f"ln(abs({level} - centre) + 1e-320)" if measure.scale == "raw" else f"abs({level} - centre)"
     # Of several that are not finite, the first is nearest to the cause.
     lateness = f"(step - {steps[0]} + layer_index / {len(layers)}) / {span}"
     source = rows.rows(measure.kind, [measure.op], measure.ranks, steps)
+    first, last = ranks["rank"].iloc[[0, -1]]
+    if "centre" in ranks or last - first >= len(ranks):
+        source += " JOIN ranks USING (rank)"
+    else:  # a third faster
+        source = f"(SELECT *, rank::BIGINT - {first} AS rank_index FROM {source})"
     only = "AND layer = ?" if len(layers) == 1 else ""
     found = columns(
         "SELECT cell, max(score) AS score, arg_max(value0, score) AS value, arg_max(step, score) AS step, "
@@ -86,7 +94,7 @@ def extremes(
         f"    (rank_index * {len(layers)} + layer_index) * {len(STATES)} + shown AS origin, "
         f"    CASE WHEN shown = {FINITE} THEN coalesce({oddness}, 1) "
         f"    ELSE shown::DOUBLE * {_ABOVE_ANY_NUMBER} - {lateness} END AS score "
-        f"  FROM {source} JOIN layers USING (layer) JOIN ranks USING (rank) WHERE value0 IS NOT NULL {only}"
+        f"  FROM {source} JOIN layers USING (layer) WHERE value0 IS NOT NULL {only}"
         ") GROUP BY cell ORDER BY cell",
         layers["layer"].tolist() if only else [],
         layers=layers.assign(layer_index=np.arange(len(layers))),

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -20,8 +19,8 @@ _TOO_FEW_ROWS = 8
 class Folds:
     depth: int | None = None
     """Modules with this many parts in their path are folded. 0: as deep as fits. None: none is."""
-    opened: Set[str] = frozenset()
-    closed: Set[str] = frozenset()
+    opened: frozenset[str] = frozenset()
+    closed: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -40,7 +39,9 @@ class Folded:
     deepest: int
 
 
-def fold(kind: str, layers: Sequence[str], folds: Folds) -> Folded:
+@lru_cache(maxsize=16)
+def fold(kind: str, layers: tuple[str, ...], folds: Folds) -> Folded:
+    """Remembered, since a zoom or a new step asks for the same again."""
     paths = {text: _path(*parse(kind, text)[:2]) if has_modules(kind) else () for text in layers}
     sizes = Counter(module for path in paths.values() for module in path)
     deepest = max((depth for path in set(paths.values()) for depth, m in enumerate(path, 1) if sizes[m] > 1), default=0)

@@ -49,7 +49,7 @@ def heatmap(run: RunState, asked: Question, incidents: Sequence[Incident] = ()) 
     centres = medians(rows, measure, only)
     present = [text for text in layers_of(run, measure.kind) if (text in centres if only is None else text == only)]
     matched = matching(present, asked.search if only is None else "")
-    folded = fold(measure.kind, [] if by_rank else matched, asked.folds)
+    folded = fold(measure.kind, () if by_rank else tuple(matched), asked.folds)
     row_of = dict.fromkeys(matched, 0) if by_rank else {t: n for n, row in enumerate(folded.rows) for t in row.layers}
     ranks = [rank for rank in run.files.ranks if measure.ranks[0] <= rank <= measure.ranks[1]]
     rank_fold = max(math.ceil(len(ranks) / (MAX_ROWS if by_rank else MAX_COLUMNS)), 1)
@@ -63,16 +63,15 @@ def heatmap(run: RunState, asked: Question, incidents: Sequence[Incident] = ()) 
     columns = Bins(0, rank_fold, rank_lines) if over_ranks else bins
 
     layer_frame = pd.DataFrame({"layer": pd.Series(list(row_of), dtype=object), "layer_line": list(row_of.values())})
-    rank_frame = pd.DataFrame({"rank": ranks, "rank_line": np.arange(len(ranks)) // rank_fold})
+    rank_frame = pd.DataFrame({"rank": ranks})
     centred, key = (layer_frame, "layer") if only is None else (rank_frame, "rank")
     centred["centre"] = [centres.get(one, np.nan) for one in centred[key]]
-    cell = (
-        f"{'rank' if by_rank else 'layer'}_line * {columns.count} + {'rank_line' if over_ranks else bins.sql('step')}"
-    )
+    rank_cell = f"(rank_index // {rank_fold})" if rank_fold > 1 else "rank_index"
+    line, column = rank_cell if by_rank else "layer_line", rank_cell if over_ranks else bins.sql("step")
     cells = _NO_CELLS
     if matched and ranks and bins.count:
         span = (max(steps[0], bins.start), min(steps[1], bins.start + bins.width * bins.count - 1))
-        cells = extremes(rows, measure, span, cell, layer_frame, rank_frame)
+        cells = extremes(rows, measure, span, f"{line} * {columns.count} + {column}", layer_frame, rank_frame)
     columns = columns if len(cells.cell) else Bins()
     source: Ints = np.full(height * columns.count, -1)
     source[cells.cell] = np.arange(len(cells.cell))

@@ -6,7 +6,7 @@ A *layer* is a row's name, with `vp<stage>:` before it from stage 1 and `:head<h
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -76,7 +76,8 @@ def matching(labels: Iterable[str], search: str) -> list[str]:
     return [text for text in labels if all(word in text.casefold() for word in words)] if words else list(labels)
 
 
-def forward(kind: str, labels: Sequence[str], order: Sequence[Module]) -> list[str]:
+@lru_cache(maxsize=32)
+def forward(kind: str, labels: tuple[str, ...], order: tuple[Module, ...]) -> list[str]:
     """As the forward pass meets them: a module's inputs, its parts, then its outputs. `labels` are as recorded."""
     spans: dict[Module, tuple[int, int]] = {}
     for position, (stage, module) in enumerate(order):

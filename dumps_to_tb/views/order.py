@@ -8,17 +8,16 @@ from dumps_to_tb.views.layers import Module, forward, parse
 
 def layers_of(run: RunState, kind: str) -> list[str]:
     """Of all ranks, in forward order."""
-    rows = run.rows
-    return rows.remembered(("layers", kind), lambda: forward(kind, rows.layers.get(kind, []), modules_of(run)))
+    return forward(kind, tuple(run.rows.layers.get(kind, ())), modules_of(run))
 
 
-def modules_of(run: RunState) -> list[Module]:
+def modules_of(run: RunState) -> tuple[Module, ...]:
     """Of all ranks, which differ under pipeline parallelism. Without a description, the activations tell."""
 
-    def called() -> list[Module]:
+    def called() -> tuple[Module, ...]:
         latest = {one.process.rank: one.execution_order for one in run.files.descriptions if one.execution_order}
         orders = {id(order): order for _, order in sorted(latest.items())}  # equal ones are one object
         described = [module for order in orders.values() for module in order]
-        return list(dict.fromkeys(described or (parse("actv", one)[:2] for one in run.rows.layers.get("actv", ()))))
+        return tuple(dict.fromkeys(described or (parse("actv", one)[:2] for one in run.rows.layers.get("actv", ()))))
 
     return run.rows.remembered("modules", called)
