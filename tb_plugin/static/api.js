@@ -57,6 +57,7 @@
  * @property {number} matched
  * @property {HeatmapRow[]} rows
  * @property {Bins} columns Of steps, or of indices into `ranks`.
+ * @property {boolean} is_sampled Whether a column without a record repeats the one before it.
  * @property {number | null} depth
  * @property {number} deepest
  * @property {Reading[][]} value

@@ -28,7 +28,7 @@ const HEAD_TICKS = 16;
  * @returns {import("./index.js").View}
  */
 export function attentionView(selection) {
-  const source = chartSource("attention");
+  const [source, nextSource] = [chartSource("attention"), chartSource("attention")];
   /** @type {number[]} */
   let steps = [];
   const oninput = () => selection.set({ step: steps[slider.valueAsNumber] });
@@ -42,8 +42,13 @@ export function attentionView(selection) {
     element: element("div", { class: "column" }, nothing, toolbar, cards),
     async update(context) {
       const { step, headSearch } = context.selected;
+      const asked = { search: headSearch, first: null, last: null };
       /** @type {Attention} */
-      const attention = await source(context, { step, search: headSearch, first: null, last: null });
+      const before = await source(context, { ...asked, step });
+      const next = before.steps?.find((one) => one > before.step) ?? Infinity;
+      const isNextNearer = step !== null && next - step < step - before.step;
+      /** @type {Attention} */
+      const attention = isNextNearer ? await nextSource(context, { ...asked, step: next }) : before;
       toolbar.hidden = cards.hidden = !attention.kind;
       nothing.hidden = Boolean(attention.kind);
       if (!attention.kind) return;

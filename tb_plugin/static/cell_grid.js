@@ -5,7 +5,7 @@ import { downloadButton } from "./download.js";
 import { colouring, legend } from "./heatmap_colours.js";
 import { Plot } from "./plot.js";
 import { rowList } from "./row_list.js";
-import { upright } from "./step_axis.js";
+import { edges, upright } from "./step_axis.js";
 import { colour, isDark } from "./theme.js";
 
 /**
@@ -15,6 +15,7 @@ import { colour, isDark } from "./theme.js";
  * @property {number} chosen A row, or -1.
  * @property {import("./api.js").Bins} columns
  * @property {{title: string, range: import("./api.js").Range} & Record<string, any>} axis The rest is plotly's.
+ * @property {number} [heldUntil] The last column reaches so far.
  * @property {number | null} cursor The chosen place on the axis.
  * @property {import("./api.js").Reading[][]} value
  * @property {(number | null)[][]} shade
@@ -33,7 +34,7 @@ import { colour, isDark } from "./theme.js";
  * @property {(module: string, isOpen: boolean) => void} [onFold]
  */
 
-const ROW_HEIGHT = { least: 14, most: 26, total: 420 };
+const ROW_HEIGHT = { least: 14, most: 30, total: 480 };
 
 /**
  * @param {Listeners} listeners
@@ -57,7 +58,12 @@ export function cellGrid({ onPick, onZoom, onFold }, ...strips) {
     () => shown.fileName,
     () => shown.table(),
   );
-  const footer = element("div", { class: "legend", hidden: true }, keys, note, download);
+  const footer = element(
+    "div",
+    { class: "legend", hidden: true },
+    keys,
+    element("span", { class: "extent" }, note, download),
+  );
   const legendChanged = changeDetector();
 
   /**
@@ -106,7 +112,7 @@ export function cellGrid({ onPick, onZoom, onFold }, ...strips) {
       axisTitle.textContent = title;
       const trace = {
         ...{ type: "heatmap", showscale: false, hoverinfo: "none", ...colouring(cells) },
-        x: Array.from({ length: columns.count + 1 }, (_, edge) => columns.start + edge * columns.width - 0.5),
+        x: edges(columns, cells.heldUntil),
       };
       await Promise.all([
         plot.draw([trace, ...markers(marks)], {

@@ -116,7 +116,7 @@ function slotsPart(call, rows) {
     ["slot", "value", ...fields],
     ...call.slots.map(({ slot, value, tensor }) => [
       ...[slot, value],
-      ...fields.map((field) => (field === "shape" && tensor ? `[${tensor.shape.join(", ")}]` : tensor?.[field])),
+      ...fields.map((field) => (field === "shape" ? tensor && `[${tensor.shape.join(", ")}]` : tensor?.[field])),
     ]),
   ]);
   const title =

@@ -7,6 +7,7 @@ import { callPanel } from "./dump_call_panel.js";
 import { callsPanel } from "./dump_calls_panel.js";
 import { noDumps } from "./dump_parts.js";
 import { dumpVerdict } from "./dump_verdict.js";
+import { dumpOfRun } from "./selection.js";
 
 /** @typedef {import("./dump_api.js").Part} Part */
 
@@ -47,11 +48,12 @@ export function dumpsView(selection) {
   return {
     element: element("div", { class: "dumps" }, nothing, content),
     needsNoRun: () => true,
-    async update({ selected, dumps }) {
+    async update(context) {
+      const { selected, dumps } = context;
       nothing.hidden = dumps.length > 0;
       content.hidden = !dumps.length;
       if (!dumps.length) return;
-      const { id } = dumps.find((one) => one.id === selected.dump) ?? dumps[0];
+      const { id } = dumps.find((one) => one.id === selected.dump) ?? dumpOfRun(context, selected.run) ?? dumps[0];
       dumpPicker.show(
         dumps.map((one) => [one.id, one.title]),
         id,

@@ -18,6 +18,7 @@ import { overSteps, stepPlot } from "./step_axis.js";
  * @property {string} [subject]
  * @property {import("./line_chart.js").Series[]} series
  * @property {import("./api.js").Spread | null} [spread]
+ * @property {number} [height]
  * @property {object[]} [shapes] Instead of the lines that mark the incidents.
  */
 
@@ -62,9 +63,9 @@ export function figure(plot) {
 
 /**
  * @param {import("./selection.js").Selection} selection
- * @param {number} height
+ * @param {number} usualHeight
  */
-export function lineFigure(selection, height) {
+export function lineFigure(selection, usualHeight) {
   const plot = stepPlot(selection);
   const { caption, ...part } = figure(plot);
   return {
@@ -73,7 +74,7 @@ export function lineFigure(selection, height) {
      * @param {import("./index.js").Context} context
      * @param {Lines} lines
      */
-    draw(context, { title, subject, series, spread, shapes }) {
+    draw(context, { title, subject, series, spread, shapes, height = usualHeight }) {
       /** @type {Caption["keys"]} */
       const keys = series.map(({ name, isDashed }, index) => [`line-${index}${isDashed ? " dashed" : ""}`, name]);
       if (spread) keys.push(["ranks", "all ranks"]);

@@ -47,6 +47,7 @@ export function heatmapCells(context, heatmap, { kind, scale, search }) {
     rows: heatmap.rows.map((row, at) => ({ ...row, layer: null, text: rowText(row), isMarked: marked.has(at) })),
     chosen: chosenRow(heatmap, selected.place?.layer, run.rank),
     axis: overRanks ? rankAxis(ranks) : { title: "step", ...stepAxis(range) },
+    heldUntil: heatmap.is_sampled && !overRanks ? run.all_steps?.[1] : undefined,
     cursor: overRanks || isStepMarked ? null : selected.step,
     describe(row, column) {
       const { layer, rank, step, value } = recordAt(heatmap, row, column);
@@ -60,7 +61,7 @@ export function heatmapCells(context, heatmap, { kind, scale, search }) {
         ...here.slice(0, 3).map(({ text }) => element("div", { class: "anomaly" }, text)),
       ];
     },
-    note: note(heatmap),
+    note: note(heatmap, kind === "attention_head" ? "head" : "layer"),
     whyEmpty: whyEmpty(context, heatmap, search),
     fileName: `${kind}-${op}-${axes}`,
     table() {
@@ -108,13 +109,16 @@ function rankAxis(ranks) {
   return { title: "rank", range: [-0.5, ranks.length - 0.5], tickvals, ticktext: tickvals.map((at) => `${ranks[at]}`) };
 }
 
-/** @param {Heatmap} heatmap */
-function note({ axes, rows, matched, total, columns, at_step }) {
-  const layers = matched < total ? `${whole(matched)} of ${counted(total, "layer")}` : counted(total, "layer");
+/**
+ * @param {Heatmap} heatmap
+ * @param {string} noun
+ */
+function note({ axes, rows, matched, total, columns, at_step }, noun) {
+  const layers = matched < total ? `${whole(matched)} of ${counted(total, noun)}` : counted(total, noun);
   const gathered = [
     columns.width > 1 && counted(columns.width, axes === "layer-rank" ? "rank" : "step"),
     axes === "layer-rank" && at_step === null && "the steps in the zoom",
-    axes === "rank-step" && matched > 1 && "all those layers",
+    axes === "rank-step" && matched > 1 && "them all",
   ].filter(Boolean);
   return [
     axes !== "rank-step" && rows.length < matched ? `${layers} in ${counted(rows.length, "row")}` : layers,

@@ -1,7 +1,7 @@
 /** A tensor's histograms over the steps: each column is one histogram, and a darker cell holds more of its values. */
 
 import { MARGIN, figure } from "./figure.js";
-import { overSteps, stepPlot } from "./step_axis.js";
+import { edges, overSteps, stepPlot } from "./step_axis.js";
 import { colour } from "./theme.js";
 import { number } from "./words.js";
 
@@ -26,9 +26,9 @@ export function histogramFigure(selection, height) {
      * @param {Histograms} histograms
      */
     draw(context, name, histograms) {
-      const { columns, step, edges, counts, damaged } = histograms;
+      const { columns, step, edges: bounds, counts, damaged } = histograms;
       /** @type {[string, string][]} */
-      const keys = [["density", "share of the values: 0.01% to all"]];
+      const keys = [["density", "share of the values, on a signed log axis"]];
       if (damaged.length) keys.push(["", `damaged at step ${damaged.join(", ")}`]);
       caption({ title: "Histograms", keys, fileName: `${name}-histograms`, rows: () => histogramRows(histograms) });
       let last = 0;
@@ -37,21 +37,21 @@ export function histogramFigure(selection, height) {
       const shares = counts.map((band) => sources.map((column) => band[column] / totals[column] || 0));
       const cells = {
         ...{ type: "heatmap", showscale: false, hoverongaps: false, zmin: -DECADES, zmax: 0 },
-        x: Array.from({ length: columns.count + 1 }, (_, edge) => columns.start + edge * columns.width - 0.5),
-        y: edges.map((_, edge) => edge),
+        x: edges(columns, context.run.steps?.[1]),
+        y: bounds.map((_, edge) => edge),
         z: shares.map((band) => band.map((share) => (share ? Math.max(Math.log10(share), -DECADES) : null))),
         colorscale: colour("density")
           .split(/,\s*/)
           .map((color, at, all) => [at / (all.length - 1), color]),
         customdata: shares.map((band, at) =>
-          band.map((share, column) => [step[sources[column]], edges[at], edges[at + 1], 100 * share]),
+          band.map((share, column) => [step[sources[column]], bounds[at], bounds[at + 1], 100 * share]),
         ),
         hovertemplate:
           "step %{customdata[0]}: %{customdata[3]:.3~g}% from %{customdata[1]:.3~g} to %{customdata[2]:.3~g}" +
           "<extra></extra>",
       };
       const steps = overSteps(context);
-      const yaxis = { ...ticks(edges), range: [0, edges.length - 1], showgrid: false };
+      const yaxis = { ...ticks(bounds), range: [0, bounds.length - 1], showgrid: false };
       return plot.draw([cells], {
         ...steps,
         xaxis: { ...steps.xaxis, showgrid: false },

@@ -8,6 +8,9 @@ import { counted } from "./words.js";
  * @typedef {import("./selection.js").Selection} Selection
  */
 
+/** So few steps that each has a column of its own. */
+const AROUND = { before: 30, after: 10 };
+
 /**
  * @param {Incident} incident
  * @param {boolean} isOpen Whether its evidence shows.
@@ -27,15 +30,18 @@ export function incidentCard(incident, isOpen, selection) {
     ...(place ? [jump("heatmap", "Show in heatmap"), jump("layer", "Show the layer")] : []),
   ];
   buttons[0]?.classList.add("primary");
-  const proof = [...evidence, ...followers];
+  const figures = evidence.map(([label, text]) =>
+    element("li", {}, element("span", { class: "muted" }, label), " ", text),
+  );
+  const proof = element("ul", { class: "chips" }, ...figures);
   const card = element(
     "div",
     { class: `banner incident ${severity}`, role: "alert" },
     element("h2", {}, ...headline(incident), " ", lasting),
     element("p", { class: "cause-text" }, message),
-    facts([...(advice ? [["Advice", advice]] : []), ...notes]),
-    proof.length ? element("details", { open: isOpen }, element("summary", {}, "Evidence"), facts(proof)) : "",
     buttons.length ? element("div", { class: "toolbar" }, ...buttons) : "",
+    facts([...(advice ? [["Advice", advice]] : []), ...notes, ...followers]),
+    evidence.length ? element("details", { open: isOpen }, element("summary", {}, "Evidence"), proof) : "",
   );
   return {
     element: card,
@@ -72,12 +78,21 @@ export function incidentStrip(selection) {
  * @param {Selection} selection
  */
 function oneLine(incident, selection) {
-  const { severity, message, call } = incident;
+  const { severity, step, message, call } = incident;
+  function zoom() {
+    const { view, axes } = selection.current;
+    selection.jumpTo(incident, view);
+    selection.set({
+      axes,
+      only: axes === "layer-rank",
+      steps: [Math.max(step - AROUND.before, 0), step + AROUND.after],
+    });
+  }
   return element(
     "div",
     { class: `banner ${severity}`, role: "note", "aria-label": "Incident" },
     element("p", { title: message }, element("b", {}, ...headline(incident)), " ", message),
-    element("button", { onclick: () => selection.jumpTo(incident, selection.current.view) }, "Go to it"),
+    element("button", { onclick: zoom }, "Zoom to it"),
     call ? element("button", { onclick: () => selection.jumpTo(incident, "dumps") }, "Show the call") : "",
   );
 }

@@ -3,6 +3,7 @@
 import { chartSource } from "./api.js";
 import { element, keyed } from "./dom.js";
 import { lineFigure } from "./figure.js";
+import { dumpOfRun } from "./selection.js";
 import { kindTitle, layerTitle } from "./words.js";
 
 /** @typedef {import("./api.js").Panel} Panel */
@@ -29,12 +30,12 @@ export function layerPreview(selection) {
   return {
     element: element("section", { class: "card figures", "aria-label": "Chosen layer" }, top, hint, stack),
     async update(context) {
-      const { run, selected, dumps } = context;
+      const { run, selected } = context;
       const { place, step } = selected;
       /** @type {Panel[]} */
       const panels = place ? (await source(context, place)).panels : [];
       top.hidden = !place;
-      inDumps.hidden = !dumps.length;
+      inDumps.hidden = !dumpOfRun(context, selected.run);
       title.textContent = layerTitle(place?.layer ?? "");
       where.textContent = `Rank ${run.rank}${step === null ? "" : `, step ${step}`}`;
       hint.textContent = panels.length ? "" : place ? `Rank ${run.rank} has no such layer. ${HINT}` : HINT;

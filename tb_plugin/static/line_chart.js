@@ -10,8 +10,8 @@ import { SPECIAL_COLOURS, colour } from "./theme.js";
  */
 
 const FEW_POINTS = 40;
-const CROSS_HEIGHTS = { NaN: 0.9, Inf: 0.72, "-Inf": 0.12 };
-const CROSS_SPACING = 0.16;
+const CROSS_HEIGHTS = { NaN: 0.92, Inf: 0.8, "-Inf": 0.1 };
+const CROSS_SPACING = 0.1;
 const NON_FINITE = /** @type {const} */ (["-Inf", "Inf", "NaN"]);
 
 /**
@@ -20,16 +20,6 @@ const NON_FINITE = /** @type {const} */ (["-Inf", "Inf", "NaN"]);
  * @returns {{traces: object[], layout: Record<string, any>}}
  */
 export function lineChart(series, spread) {
-  const extents = [...series.map(({ line }) => line), ...(spread ? [spread] : [])];
-  const lows = extents.flatMap(({ low }) => low);
-  const [low, high] = [Math.min(...lows), Math.max(...extents.flatMap(({ high }) => high))];
-  // On a linear axis one blow-up flattens everything before it.
-  const positive = lows.filter((value) => value > 0);
-  const decades = Math.log10(high) - Math.log10(Math.min(...positive));
-  const isLog = low >= 0 && positive.length > 0.9 * lows.length && decades > 2;
-  const size = Math.max(high, -low);
-  const tickformat = size >= 1e4 ? ".5~g" : size > 0 && size < 1e-3 ? ".3~e" : "";
-  const linear = { type: "linear", nticks: 5, rangemode: low < 0 ? "normal" : "nonnegative", tickformat };
   // Two runs' crosses would hide each other.
   const apart = series.some(({ isDashed }) => isDashed);
   const marks = apart ? series.flatMap((one, at) => crosses([one], `${one.name} `, at)) : crosses(series, "", 0);
@@ -37,14 +27,32 @@ export function lineChart(series, spread) {
     traces: [...(spread ? ranksBand(spread, series) : []), ...series.flatMap(band), ...marks],
     layout: {
       hovermode: "x unified",
-      yaxis: {
-        ...(isLog ? { type: "log", dtick: Math.ceil(decades / 3) } : linear),
-        exponentformat: "e",
-        showticklabels: lows.length > 0,
-      },
+      yaxis: valueAxis([...series.map(({ line }) => line), ...(spread ? [spread] : [])], marks.length > 0),
       yaxis2: { overlaying: "y", range: [0, 1], visible: false, fixedrange: true },
     },
   };
+}
+
+/**
+ * @param {{low: number[], high: number[]}[]} lines
+ * @param {boolean} hasCrosses They get room above the lines.
+ */
+function valueAxis(lines, hasCrosses) {
+  const lows = lines.flatMap(({ low }) => low);
+  if (!lows.length) return { showticklabels: false, showgrid: false };
+  const [low, high] = [Math.min(...lows), Math.max(...lines.flatMap(({ high }) => high))];
+  const padded = (/** @type {number} */ from, /** @type {number} */ to) => {
+    if (from === to) return to ? [to - Math.abs(to) / 2, to + Math.abs(to) / 2] : [-0.06, 1];
+    return [from - 0.06 * (to - from), to + (hasCrosses ? 0.3 : 0.06) * (to - from)];
+  };
+  // On a linear axis one blow-up flattens everything before it.
+  const positive = lows.filter((value) => value > 0);
+  const [least, most] = [Math.min(...positive), high].map(Math.log10);
+  if (low >= 0 && positive.length > 0.9 * lows.length && most - least > 2) {
+    return { type: "log", range: padded(least, most), dtick: Math.ceil((most - least) / 3), exponentformat: "e" };
+  }
+  const tickformat = Math.max(high, -low) >= 1e4 ? ".5~g" : "";
+  return { type: "linear", range: padded(low, high), nticks: 5, tickformat, exponentformat: "e" };
 }
 
 /**

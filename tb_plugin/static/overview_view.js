@@ -14,7 +14,7 @@ import { kindTitle, layerTitle, statisticTitle, stepRange } from "./words.js";
  * @typedef {import("./selection.js").Selection} Selection
  */
 
-const HEIGHT = 130;
+const HEIGHT = { least: 110, most: 220, caption: 26, rest: 80 };
 /** Of the axis. Incidents that lie nearer than this share a label. */
 const LABEL_ROOM = 0.16;
 
@@ -26,10 +26,11 @@ export function overviewView(selection) {
   const [headlines, layer] = [chartSource("timeline"), chartSource("layer")];
   const [findings, lane] = [verdict(selection), incidentLane(selection)];
   const [stack, hint] = [element("div"), element("p", { class: "muted hint" })];
-  const figures = keyed(stack, () => lineFigure(selection, HEIGHT));
+  const figures = keyed(stack, () => lineFigure(selection, HEIGHT.least));
   const timeline = element("section", { class: "card figures", "aria-label": "Timeline" }, lane.element, stack, hint);
+  const view = element("div", { class: "overview" }, findings.element, timeline);
   return {
-    element: element("div", { class: "overview" }, findings.element, timeline),
+    element: view,
     async update(context) {
       findings.update(context);
       const { place, steps } = context.selected;
@@ -45,7 +46,13 @@ export function overviewView(selection) {
           ? `No loss was recorded in ${stepRange(...steps)}.`
           : "No loss was recorded. To see it here, call monitor.log(loss=loss) in each step.";
       const parts = figures(charts.map(({ title, series }) => `${title} ${series[0].name}`));
-      await Promise.all([lane.draw(context), ...parts.map((part, at) => part.draw(context, charts[at]))]);
+      const share = Math.floor((view.clientHeight - HEIGHT.rest) / charts.length) - HEIGHT.caption;
+      const isBeside = timeline.offsetTop === findings.element.offsetTop;
+      const height = isBeside ? Math.min(Math.max(share, HEIGHT.least), HEIGHT.most) : HEIGHT.least;
+      await Promise.all([
+        lane.draw(context),
+        ...parts.map((part, at) => part.draw(context, { ...charts[at], height })),
+      ]);
     },
   };
 }

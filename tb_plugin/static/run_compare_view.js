@@ -155,7 +155,7 @@ function finding({ parted, first, places, verdict, extent, caveats }, selection)
   const [[title, values], ...rest] = verdict;
   const lists = Object.entries(caveats).map(([name, sentences]) => notes(name, sentences));
   const text = [...rest.flat(), ...extent].join(" ");
-  if (!parted || !first || !places) return [statusBanner(lists.length ? "warning" : "healthy", title, text), ...lists];
+  if (!parted || !first || !places) return [statusBanner("healthy", title, text), ...lists];
   const { step, rank } = first;
   const onclick = () => selection.jumpTo({ step, rank, place: places[0], call: null }, "heatmap");
   const words = element(

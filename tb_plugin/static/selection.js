@@ -42,13 +42,13 @@
 const OF_A_RUN = {
   ...{ rank: null, step: null, place: null, steps: null, ranks: null, kind: null, op: null, statistic: null },
   ...{ search: "", moduleSearch: "", headSearch: "", depth: 0, opened: [], closed: [], only: false },
-  ...{ axes: /** @type {const} */ ("layer-step"), call: null, callSearch: "" },
+  ...{ axes: /** @type {const} */ ("layer-step"), dump: null, call: null, callSearch: "" },
 };
 
 /** @type {Readonly<Selected>} */
 export const UNCHOSEN = {
   ...{ view: null, run: null, ...OF_A_RUN, scale: "relative", compare: null, otherRun: null, rtol: null },
-  ...{ dump: null, otherDump: null, stepA: null, rankA: null, stepB: null, rankB: null, jumps: 0 },
+  ...{ otherDump: null, stepA: null, rankA: null, stepB: null, rankB: null, jumps: 0 },
 };
 
 export class Selection {
@@ -83,7 +83,8 @@ export class Selection {
    * @param {Selected["view"]} view
    */
   jumpTo(incident, view) {
-    this.set({ ...this.#showing(incident), ...(view === "dumps" && incident.call), view });
+    const dump = this.current.dump;
+    this.set({ ...OF_A_RUN, dump, ...this.#showing(incident), ...(view === "dumps" && incident.call), view });
   }
 
   /**
@@ -120,11 +121,25 @@ export class Selection {
   #showing({ rank, step, place, call }) {
     const { kind, jumps } = this.current;
     const inDump = call?.step === step ? { dump: call.dump, call: call.call } : {};
-    return { ...OF_A_RUN, rank, step, kind: place?.kind ?? kind, place, ...inDump, jumps: jumps + 1 };
+    return { rank, step, kind: place?.kind ?? kind, place, ...inDump, jumps: jumps + 1 };
   }
 
   /** @param {Partial<Selected>} changes */
   #assign(changes) {
     this.current = { ...this.current, ...changes };
   }
+}
+
+/**
+ * The dump that lies nearest to a run, unless it lies nearer to another's output.
+ * @param {import("./api.js").Listing} listing
+ * @param {string | null} run
+ */
+export function dumpOfRun({ runs, dumps }, run) {
+  const shared = (/** @type {string} */ a, /** @type {string} */ b) => {
+    const folders = b.split("/");
+    return a.split("/").findIndex((folder, at, all) => folder !== folders[at] || at === all.length - 1);
+  };
+  const own = dumps.filter(({ id }) => runs.every((other) => shared(other.id, id) <= shared(run ?? "", id)));
+  return own.sort((a, b) => shared(run ?? "", b.id) - shared(run ?? "", a.id)).at(0);
 }

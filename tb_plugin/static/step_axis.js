@@ -25,6 +25,19 @@ export function stepAxis(range) {
 }
 
 /**
+ * Of the columns of a heatmap. What is sampled now and then keeps its colour until the next sample.
+ * @param {import("./api.js").Bins} columns
+ * @param {number} [heldUntil] The last step of the last column.
+ */
+export function edges({ start, width, count }, heldUntil) {
+  const lefts = Array.from({ length: count }, (_, column) => start + column * width - 0.5);
+  return [
+    ...lefts,
+    heldUntil === undefined ? start + count * width - 0.5 : Math.max(heldUntil + 0.5, lefts[count - 1] + 1),
+  ];
+}
+
+/**
  * @param {number} x
  * @param {string} tone The name of a colour.
  * @param {string} [dash]

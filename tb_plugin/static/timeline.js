@@ -35,7 +35,13 @@ export function timeline(selection) {
         if (row.hidden) continue;
         const { traces, layout } = lineChart([{ name, line: lines[name] }]);
         const size = { height: 54, margin: { l: AXIS_WIDTH, r: 0, t: 5, b: 5 } };
-        await plot.draw(traces, { ...layout, ...size, shapes, xaxis: { ...xaxis, showticklabels: false } });
+        await plot.draw(traces, {
+          ...layout,
+          ...size,
+          yaxis: { ...layout.yaxis, nticks: 4 },
+          shapes,
+          xaxis: { ...xaxis, showticklabels: false },
+        });
       }
     },
   };
