@@ -101,13 +101,20 @@ function attentionPanel(selection, op) {
       const [kind, search] = [attention.kind ?? "", context.selected.headSearch];
       const [low, high] = map.limits ?? [0, 0];
       const scale = op === "max_logit" && low > 0 && high > LOG_FROM * low ? "log" : "raw";
-      const heatmap = await source(context, { kind, op, scale, search, depth: 0 });
+      // Of many layers, only the chosen one shows each of its heads.
+      const opened = moduleOf(context.selected.place);
+      const heatmap = await source(context, { kind, op, scale, search, depth: 0, opened });
       shown = { kind, attention, heatmap };
       await byHead.draw(headCells(context, attention, map, scale));
       await overTime.draw({ ...heatmapCells(context, heatmap, { kind, scale, search }), label: "Heads" });
       if (moved(context.selected.run, context.selected.jumps)) [byHead, overTime].forEach((grid) => grid.centre());
     },
   };
+}
+
+/** @param {import("./api.js").Place | null} place */
+function moduleOf(place) {
+  return place?.layer.replace(/:head\d+$/, "");
 }
 
 /**
@@ -136,7 +143,7 @@ function headCells({ run, selected }, { modules, matched, heads, step }, { op, v
     modules.length < matched ? `${whole(modules.length)} of ${counted(matched, "layer")}` : counted(matched, "layer");
   return {
     ...{ label: "Layers", rows: modules.map((module) => ({ text: layerTitle(module) })), value, limits, scale },
-    chosen: modules.findIndex((module) => selected.place?.layer.replace(/:head\d+$/, "") === module),
+    chosen: modules.findIndex((module) => module === moduleOf(selected.place)),
     ...{ columns: { start: 0, width: 1, count: heads.length }, cursor: null, marks: [] },
     axis: { title: "head", range: [-0.5, heads.length - 0.5], tickvals, ticktext },
     shade: value.map((cells) => cells.map((cell) => (typeof cell === "number" ? shade(cell) : null))),

@@ -18,6 +18,7 @@ import { overSteps, stepPlot } from "./step_axis.js";
  * @property {string} [subject]
  * @property {import("./line_chart.js").Series[]} series
  * @property {import("./api.js").Spread | null} [spread]
+ * @property {string} [file] What stands for the subject in the name of the download.
  * @property {number} [height]
  * @property {object[]} [shapes] Instead of the lines that mark the incidents.
  */
@@ -74,12 +75,12 @@ export function lineFigure(selection, usualHeight) {
      * @param {import("./index.js").Context} context
      * @param {Lines} lines
      */
-    draw(context, { title, subject, series, spread, shapes, height = usualHeight }) {
+    draw(context, { title, subject, file = subject, series, spread, shapes, height = usualHeight }) {
       /** @type {Caption["keys"]} */
       const keys = series.map(({ name, isDashed }, index) => [`line-${index}${isDashed ? " dashed" : ""}`, name]);
       if (spread) keys.push(["ranks", "all ranks"]);
       if (keys.length === 1 && keys[0][1] === title) keys.pop();
-      const fileName = [...new Set([title, subject, ...series.map(({ name }) => name)])].filter(Boolean).join("-");
+      const fileName = [...new Set([title, file, ...series.map(({ name }) => name)])].filter(Boolean).join("-");
       caption({ title, subject, keys, fileName, rows: () => lineRows(series, spread) });
       const { traces, layout } = lineChart(series, spread);
       return plot.draw(traces, { ...layout, ...overSteps(context), ...(shapes && { shapes }), height, margin: MARGIN });

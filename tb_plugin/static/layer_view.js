@@ -83,11 +83,24 @@ export function layerView(selection) {
       await Promise.all(
         tensors.map(({ kind, of, layer }, at) => {
           const own = shown.ops[kind];
-          return parts[at].update(context, layer, of === "module" ? own : [own.includes(wanted) ? wanted : own[0]]);
+          return parts[at].update(
+            context,
+            layer,
+            ownName(shown.module, layer),
+            of === "module" ? own : [own.includes(wanted) ? wanted : own[0]],
+          );
         }),
       );
     },
   };
+}
+
+/**
+ * @param {string | null} module
+ * @param {string} layer
+ */
+function ownName(module, layer) {
+  return layer.slice(module?.length).replace(/^[.:]/, "");
 }
 
 /**
@@ -131,7 +144,7 @@ function tensorChoices(selection) {
         chosen[owner] = [place?.layer, chosen[owner]].find((layer) => layers.includes(layer ?? "")) ?? usual;
         element.hidden = !layers.length;
         show(
-          layers.map((layer) => [layer, layer.slice(module?.length).replace(/^\./, "")]),
+          layers.map((layer) => [layer, ownName(module, layer)]),
           chosen[owner],
         );
       }

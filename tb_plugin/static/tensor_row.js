@@ -4,7 +4,7 @@ import { chartSource } from "./api.js";
 import { element, keyed } from "./dom.js";
 import { lineFigure } from "./figure.js";
 import { histogramFigure } from "./histogram_figure.js";
-import { kindTitle, layerTitle } from "./words.js";
+import { kindTitle } from "./words.js";
 
 const HEIGHT = 112;
 const HISTOGRAMS = "";
@@ -25,9 +25,10 @@ export function tensorRow(selection, kind) {
     /**
      * @param {import("./index.js").Context} context
      * @param {string} layer
+     * @param {string} ownName Within its module.
      * @param {string[]} ops
      */
-    async update(context, layer, ops) {
+    async update(context, layer, ownName, ops) {
       /** @type {import("./api.js").Tensor[]} */
       const answers = await Promise.all(
         ops.map((op, at) => (sources[at] ??= chartSource("tensor"))(context, { kind, layer, op })),
@@ -37,7 +38,7 @@ export function tensorRow(selection, kind) {
       const drawings = answers.map(({ line, spread }, at) => {
         const name = spread ? `${ops[at]} on rank ${context.run.rank}` : ops[at];
         const series = line ? [{ name, line }] : [];
-        return parts[at].draw(context, { title: kindTitle(kind), subject: layerTitle(layer), series, spread });
+        return parts[at].draw(context, { title: kindTitle(kind), subject: ownName, file: layer, series, spread });
       });
       await Promise.all([...drawings, histograms && parts.at(-1).draw(context, `${kind}-${layer}`, histograms)]);
     },

@@ -174,7 +174,7 @@ def test_msprobes_output_under_a_path_prefix(page, samples_board):
     assert grid.colour_at("embed.output", 4.3) == "rgb(199, 94, 8)" != grid.colour_at("embed.output", 3)
     grid.click("embed.output", 4)
     tab.press("Open in Layer")
-    expect(tab.frame.get_by_role("figure", name="Activation gradients embed.output")).to_contain_text("all ranks")
+    expect(tab.frame.get_by_role("figure", name="Activation gradients output")).to_contain_text("all ranks")
     tab.pick("Run", samples_board.run_id("monitor-8.2.1"))
     expect(tab.picker("Rank").get_by_role("option")).to_have_text(["0"])
     for view in VIEWS:

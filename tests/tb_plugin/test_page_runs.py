@@ -112,7 +112,7 @@ def test_one_odd_rank_is_found_by_rank_and_step_then_by_layer_and_rank(page, boa
 
     tab.pick("Rank", "0")
     tab.press("Open in Layer")
-    rows = tab.download(tab.frame.get_by_role("figure", name="Activations b.output"))
+    rows = tab.download(tab.frame.get_by_role("figure", name="Activations output"))
     peak = max(rows, key=lambda row: float(row["high"]))
     assert [peak[key] for key in ("series", "step", "median", "high", "high_rank")] == [
         "all ranks",
@@ -190,7 +190,7 @@ def test_a_layer_shows_all_its_tensors_on_one_axis(page, board):
     tab.pick("Statistic", "max")
     np.testing.assert_allclose(column(tab.download(row), "high"), np.max(weights, axis=(1, 2)), rtol=1e-4)
     tab.pick("Parameter", "fc1.bias")
-    expect(row).to_contain_text("fc1.bias")
+    expect(row).to_contain_text("bias")
     tab.enter("Zoom to", 5)
     ranges = view.locator(".plot").evaluate_all("plots => plots.map((plot) => plot.layout.xaxis.range)")
     assert len(ranges) > 6 and all(own == ranges[0] for own in ranges) and 5 < ranges[0][1] < 6
