@@ -38,13 +38,13 @@ def histograms(rows: Snapshot, kind: str, layer: str, rank: int, steps: Range) -
     columns = Bins.over(at, steps, MAX_COLUMNS)
     bins, counts = np.concatenate([pairs for _, pairs in parsed] or [np.empty((0, 2), np.int64)]).T
     column = np.repeat(columns.of(at), [len(pairs) for _, pairs in parsed])
-    least = _least_magnitude(np.abs(bins), counts, column, columns.count)
+    least = max(_least_magnitude(np.abs(bins), counts, column, columns.count), 2)  # bin 1 begins at zero
     width = max(math.ceil((int(np.abs(bins).max(initial=least)) - least + 1) / _BANDS_A_SIDE), 1)
     bands = np.sign(bins) * np.maximum((np.abs(bins) - least) // width + 1, 0)
     low, high = int(bands.min(initial=0)), int(bands.max(initial=0))
     grid = np.zeros((high - low + 1, columns.count), np.int64)
     np.add.at(grid, (bands - low, column), counts)
-    inner = bin_edges(np.minimum(least + width * np.arange(max(-low, high) + 1), LAST_BIN))[0]
+    inner = bin_edges(np.minimum(least - 1 + width * np.arange(max(-low, high) + 1), LAST_BIN))[1]
     below = -inner[: 1 - low][::-1] if (bins < 0).any() else [0.0]
     recorded = np.full(columns.count, -1)
     np.maximum.at(recorded, columns.of(at), at)
