@@ -42,6 +42,10 @@ class Launch:
         """As those made with `append_output` do."""
         return bool(self.number or self.next_number)
 
+    def owns_rows_of(self, number: int) -> bool:
+        """Those of its directory that have this in their `launch` column."""
+        return self.number <= number < (self.next_number or math.inf)
+
     def was_running(self, moment: float) -> bool:
         """Of the launches of its directory."""
         return (not self.number or moment >= self.started_at) and moment < (self.next_started_at or math.inf)

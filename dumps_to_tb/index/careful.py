@@ -49,7 +49,7 @@ def _tables(tail: Tail) -> Iterator[Table]:
             yield from reader.unended
     except InputError as error:
         bookmark.problem = str(error)
-    bookmark.unended = bool(reader.unended)
+    bookmark.unended, bookmark.cut = bool(reader.unended), reader.cut
     bookmark.offset, bookmark.line = reader.offset + reader.unended_bytes, reader.line
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import time
 from collections import defaultdict
 from collections.abc import Iterator
@@ -108,12 +107,8 @@ class RunIndex:
         return self._numbers[directory]
 
     def _lost_kinds(self) -> set[str]:
-        """The user may clear the cache at any time."""
         self._cache.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with os.scandir(self._cache) as entries:
-            found = {entry.name: (entry.stat().st_size, entry.stat().st_mtime_ns) for entry in entries}
-        segments = (segment for own in self._manifest.segments.values() for segment in own)
-        return {one.kind for one in segments if found.get(one.name) != (one.size, one.modified)}
+        return {one.kind for own in self._manifest.segments.values() for one in own if not one.is_in(self._cache)}
 
     def _tails(self, number: int, launches: list[Launch], files: RunFiles, stale: set[str]) -> Iterator[Tail]:
         """Adds to `stale` the kinds whose rows no longer hold."""
@@ -193,9 +188,10 @@ class RunIndex:
         return segments
 
     def _problems(self, launches: dict[int, list[Launch]]) -> list[str]:
-        bookmarks = (bookmark for own in self._manifest.bookmarks.values() for bookmark in own.values())
+        bookmarks = [bookmark for own in self._manifest.bookmarks.values() for bookmark in own.values()]
+        cut = [bookmark.cut for bookmark in bookmarks if bookmark.cut and not _may_fill_in(bookmark)]
         unlisted = [problem for number, problem in self._unlisted.items() if number in launches]
-        return unlisted + [bookmark.problem for bookmark in bookmarks if bookmark.problem]
+        return unlisted + [bookmark.problem for bookmark in bookmarks if bookmark.problem] + cut
 
 
 def _may_fill_in(bookmark: Bookmark) -> bool:

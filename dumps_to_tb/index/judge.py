@@ -88,6 +88,7 @@ class Judge:
         self._paused: dict[int, _Paused | None] = {}
         self._rows: dict[int, int] = {}
         self._rewrites = 0
+        self._failed: set[int] = set()
         self._due: dict[int, _Case] = {}
         self._task: Task[dict[int, tuple[_Judged, _Paused | None]]] | None = None
         self._whole: tuple[Verdict, list[str]] | None = None
@@ -136,7 +137,15 @@ class Judge:
         with self._lock:
             if self._task and self._task.ended:
                 task, self._task = self._task, None
-                for rank, (judged, paused) in task.result().items():
+                try:
+                    found = task.result()
+                except ChildProcessError as error:
+                    # Not kept in the cache, so that a restart tries again.
+                    problem = f"The stored rows could not be checked. {error}"
+                    self._judged |= {rank: _Judged(case.stamp, [], [problem]) for rank, case in self._due.items()}
+                    self._failed, self._whole, found = self._failed | self._due.keys(), None, {}
+                self._failed -= found.keys()
+                for rank, (judged, paused) in found.items():
                     self._judged[rank], self._whole = judged, None
                     self._paused[rank] = paused if rank in self._rows else None
                 self._due = {
@@ -145,7 +154,9 @@ class Judge:
                     if getattr(self._judged.get(r), "stamp", None) != case.stamp
                 }
                 with suppress(OSError, ValueError):
-                    self._path.write_bytes(_STORED.dump_json(self._judged))
+                    self._path.write_bytes(
+                        _STORED.dump_json({r: one for r, one in self._judged.items() if r not in self._failed})
+                    )
             if self._due and not self._task:
                 cases = {rank: replace(case, paused=self._paused.pop(rank, None)) for rank, case in self._due.items()}
                 rows = sum(case.rows - (self._rows[rank] if case.paused else 0) for rank, case in cases.items())

@@ -12,7 +12,7 @@ from pydantic import TypeAdapter
 
 from dumps_to_tb.index.segments import Segment
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _NAME = "manifest.json"
 _MARK_BYTES = 256
 
@@ -35,6 +35,8 @@ class Bookmark:
     kinds: tuple[str, ...] = ()
     """Those that it gave rows of."""
     problem: str | None = None
+    cut: str | None = None
+    """Says what was left out of its end. That is a problem only once no job can still be writing it."""
 
 
 def mark_of(file: BinaryIO, size: int) -> int:

@@ -5,6 +5,7 @@ Beside `KEYS` it has a column for each op, where NULL is a missing value, and `b
 
 from __future__ import annotations
 
+import os
 import uuid
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -50,17 +51,26 @@ class Segment:
     ops: tuple[str, ...]
     size: int
     modified: int
-    """With `size`, it tells that the file is still as it was written."""
     spans: tuple[Span, ...]
+    has_micro_steps: bool
+    """Whether its files had that column."""
 
     @classmethod
-    def at(cls, path: Path, kind: str, ops: Iterable[str], spans: Iterable[Span]) -> Segment:
+    def at(cls, path: Path, kind: str, ops: Iterable[str], spans: Iterable[Span], has_micro_steps: bool) -> Segment:
         status = path.stat()
-        return cls(path.name, kind, tuple(ops), status.st_size, status.st_mtime_ns, tuple(spans))
+        return cls(path.name, kind, tuple(ops), status.st_size, status.st_mtime_ns, tuple(spans), has_micro_steps)
 
     @property
     def rows(self) -> int:
         return sum(span.rows for span in self.spans)
+
+    def is_in(self, cache: Path) -> bool:
+        """As it was written. The user may clear the cache at any time."""
+        try:
+            status = os.stat(cache / self.name)
+        except OSError:
+            return False
+        return (status.st_size, status.st_mtime_ns) == (self.size, self.modified)
 
 
 def op_column(op: str) -> str:
@@ -100,7 +110,8 @@ def merge(cache: Path, segments: Sequence[Segment], *, settle: bool = False) -> 
             path.unlink(missing_ok=True)
             raise
         totals = f"SELECT directory, launch, rank, min(step), max(step), count(*) FROM {parquet([path])} GROUP BY ALL"
-        return Segment.at(path, segments[0].kind, ops, map(Span._make, database.execute(totals).fetchall()))
+        spans = map(Span._make, database.execute(totals).fetchall())
+    return Segment.at(path, segments[0].kind, ops, spans, any(segment.has_micro_steps for segment in segments))
 
 
 def has_repeats(cache: Path, segments: Iterable[Segment], first_step: int) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -40,21 +40,29 @@ class Snapshot:
         """Of each launch that has rows, by its directory and number."""
         self._cache = cache
         self._segments = dict(manifest.segments)
+        self._foreign: set[tuple[int, int]] = set()
+        """The launches of other runs that were appended to the same directories."""
         self._remembered: dict[Hashable, Any] = {}
         self._lock = threading.Lock()
         self._standing = self._survey(launches)
 
     @property
     def kinds(self) -> list[str]:
-        return list(self._segments)
+        return [kind for kind in self._segments if any(self._spans(kind))]
+
+    @property
+    def is_intact(self) -> bool:
+        return all(segment.is_in(self._cache) for segments in self._segments.values() for segment in segments)
+
+    def has_micro_steps(self, kind: str) -> bool:
+        return any(segment.has_micro_steps for segment in self._segments.get(kind, ()))
 
     def ops(self, kind: str) -> list[str]:
         found = dict.fromkeys(op for segment in self._segments.get(kind, ()) for op in segment.ops)
         return list(found or kind_of(kind).values)
 
     def count(self, kind: str, ranks: Range) -> int:
-        spans = (span for segment in self._segments.get(kind, ()) for span in segment.spans)
-        return sum(span.rows for span in spans if ranks[0] <= span.rank <= ranks[1])
+        return sum(span.rows for span in self._spans(kind) if ranks[0] <= span.rank <= ranks[1])
 
     def rows(self, kind: str, ops: Sequence[str], ranks: Range = ALL, steps: Range = ALL) -> str:
         """SQL for a table of `segments.KEYS`, the ops as `value0`, `value1` and so on, and a histogram's `bins`."""
@@ -115,24 +123,33 @@ class Snapshot:
                 del self._remembered[next(iter(self._remembered))]
         return derived
 
+    def _spans(self, kind: str) -> Iterator[Span]:
+        return (span for one in self._segments.get(kind, ()) for span in one.spans if span[:2] not in self._foreign)
+
     def _survey(self, launches: dict[int, list[Launch]]) -> list[str]:
-        """Fills in the totals, and returns the tests that a row passes unless it has been superseded."""
+        """Fills in the totals, and returns the tests that a row passes unless it is superseded or another run's."""
         extents: dict[tuple[int, int], Range] = {}
-        for segments in self._segments.values():
-            for directory, number, rank, first, last, rows in (span for one in segments for span in one.spans):
+        counts: dict[tuple[int, int], int] = defaultdict(int)
+        for kind in self._segments:
+            for directory, number, _, first, last, rows in self._spans(kind):
                 extents[directory, number] = _joined(extents.get((directory, number)), (first, last))
-                self.row_counts[rank] += rows
+                counts[directory, number] += rows
         owners = {}
+        superseded: dict[Range, list[int]] = defaultdict(list)
         for (directory, number), extent in extents.items():
-            begun = [launch for launch in launches[directory] if launch.number <= number]
-            owner = owners[directory, number] = max(begun or launches[directory], key=lambda launch: launch.number)
+            owner = next((one for one in launches[directory] if one.owns_rows_of(number)), None)
+            if owner is None:
+                self._foreign.add((directory, number))
+                superseded[ALL].append(directory * _LAUNCHES + number)
+                continue
+            owners[directory, number] = owner
             rank, key = owner.directory.rank, (owner.directory.path, owner.number)
+            self.row_counts[rank] += counts[directory, number]
             self.steps[rank] = _joined(self.steps.get(rank), extent)
             self.last_steps[key] = max(self.last_steps.get(key, 0), extent[1])
         by_rank: dict[int, list[Launch]] = defaultdict(list)
         for launch in sorted((launch for own in launches.values() for launch in own), key=Launch.order):
             by_rank[launch.directory.rank].append(launch)
-        superseded: dict[Range, list[int]] = defaultdict(list)
         for (directory, number), owner in owners.items():
             siblings, (first, last) = by_rank[owner.directory.rank], extents[directory, number]
             for later in siblings[siblings.index(owner) + 1 :]:

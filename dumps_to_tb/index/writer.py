@@ -29,7 +29,7 @@ class SegmentWriter:
             layers, codes = _layers(table, pd.factorize(table.name)[0] if name_codes is None else name_codes)
             rows = _stored(table, pa.DictionaryArray.from_arrays(codes, pa.array(layers, pa.string()), safe=False))
             if key not in self._drafts:
-                self._drafts[key] = _Draft(new_path(self._cache), rows.schema)
+                self._drafts[key] = _Draft(new_path(self._cache), rows.schema, "micro_step" in table.keys)
             self._drafts[key].add(rows, layers, list(_spans(table)))
 
     def finish(self) -> list[tuple[Segment, list[str]]]:
@@ -37,7 +37,7 @@ class SegmentWriter:
         for draft in self._drafts.values():
             draft.file.close()
         return [
-            (Segment.at(draft.path, kind, ops, draft.spans.values()), list(draft.layers))
+            (Segment.at(draft.path, kind, ops, draft.spans.values(), draft.has_micro_steps), list(draft.layers))
             for (kind, *ops), draft in self._drafts.items()
         ]
 
@@ -60,8 +60,8 @@ def writing(cache: Path) -> Iterator[SegmentWriter]:
 
 
 class _Draft:
-    def __init__(self, path: Path, schema: pa.Schema) -> None:
-        self.path = path
+    def __init__(self, path: Path, schema: pa.Schema, has_micro_steps: bool) -> None:
+        self.path, self.has_micro_steps = path, has_micro_steps
         self.layers: dict[str, None] = {}
         self.spans: dict[tuple[int, int], Span] = {}
         # Measured numbers neither repeat nor compress.

@@ -25,7 +25,7 @@ _WORST = {"entropy": "min", "max_logit": "max", "softmax_max": "max"}
 def attention(run: RunState, rank: int, step: int | None, search: str) -> dict[str, Any]:
     """At the last sample up to `step`. Each map's `limits` are those of the whole run, so that steps compare."""
     rows, ranks = run.rows, (rank, rank)
-    kind = next((kind for kind in _KINDS if rows.count(kind, ranks)), None)
+    kind = next((kind for kind in _KINDS if len(rows.recorded_steps(kind, ranks))), None)
     if kind is None:
         return {"kind": None}
     recorded = rows.recorded_steps(kind, ranks)

@@ -78,7 +78,7 @@ def matching(labels: Iterable[str], search: str) -> list[str]:
 
 @lru_cache(maxsize=32)
 def forward(kind: str, labels: tuple[str, ...], order: tuple[Module, ...]) -> list[str]:
-    """As the forward pass meets them: a module's inputs, its parts, then its outputs. `labels` are as recorded."""
+    """As the forward pass meets them: a module's inputs, its parts, then its outputs."""
     spans: dict[Module, tuple[int, int]] = {}
     for position, (stage, module) in enumerate(order):
         parts = module.split(".") if module else []
@@ -94,7 +94,7 @@ def forward(kind: str, labels: tuple[str, ...], order: tuple[Module, ...]) -> li
 
     keys: dict[str, tuple[int, ...]] = {}
     key: tuple[int, ...] = ()
-    for text in reversed(labels) if kind == "actv_grad" else labels:
+    for text in labels:
         # A layer whose module was never called stays behind its neighbour.
         key = keys[text] = key_of(parse(kind, text)) or key
     return sorted(keys, key=keys.__getitem__) if has_modules(kind) else list(labels)

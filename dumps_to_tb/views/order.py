@@ -8,7 +8,9 @@ from dumps_to_tb.views.layers import Module, forward, parse
 
 def layers_of(run: RunState, kind: str) -> list[str]:
     """Of all ranks, in forward order."""
-    return forward(kind, tuple(run.rows.layers.get(kind, ())), modules_of(run))
+    recorded = run.rows.layers.get(kind, [])
+    is_backward = kind == "actv_grad" or (kind == "grad_unreduced" and run.rows.has_micro_steps(kind))
+    return forward(kind, tuple(recorded[::-1] if is_backward else recorded), modules_of(run))
 
 
 def modules_of(run: RunState) -> tuple[Module, ...]:

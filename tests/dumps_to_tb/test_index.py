@@ -2,7 +2,11 @@
 
 import os
 import shutil
+import sys
+import threading
 import time
+from contextlib import closing
+from contextvars import Context
 from math import inf, nan
 
 import numpy as np
@@ -17,9 +21,10 @@ from dumps_to_tb import load_run
 from dumps_to_tb.cache import VARIABLE
 from dumps_to_tb.database import columns
 from dumps_to_tb.discovery import find_runs
-from dumps_to_tb.index import ingest, judge, writer
+from dumps_to_tb.index import bulk, ingest, judge, writer
 from dumps_to_tb.index.followed import FollowedRun
 from dumps_to_tb.index.segments import STATES
+from dumps_to_tb.progress import listener
 from dumps_to_tb.views.layers import charted_kinds, label
 from monitor.diagnosis.tensor_rows import TensorRows
 from monitor.messages import InputError
@@ -143,6 +148,83 @@ def test_a_later_launch_supersedes_the_steps_that_it_ran_again(viewer, root, app
     write_launch(second, norms([3], 2) + norms([4], 2, "exp_avg"), events=events, **later)
     assert viewer.norms() == [1, 1, 2, 1, 1]
     assert_as_loaded(viewer.look(), root)
+
+
+@pytest.mark.parametrize("events", [False, True])
+def test_two_runs_that_share_a_directory_keep_their_own_rows(root, cache, events):
+    directory = write_launch(rank_directory(root), norms(range(5), 1) + norms([0], 1, "exp_avg"), events=events)
+    write_launch(directory, norms(range(2), 2), events=events, run_id="other", launch=1, started_at=time.time())
+    for files in find_runs(root):
+        with closing(FollowedRun(files)) as followed:
+            rows, run = followed.look(files).rows, load_run(root, run_id=files.run_id)
+            expected = run.stats("grad_reduced")
+            assert rows.table("grad_reduced", "w", 0).values["norm"].tolist() == expected["norm"].tolist()
+            assert rows.steps == {0: (0, len(expected) - 1)}
+            assert set(rows.kinds) == {"grad_reduced", *["exp_avg"] * (files.run_id == "run")}
+
+
+@pytest.mark.parametrize("chunk", [60, 150, 2**24])
+@pytest.mark.parametrize(
+    "odd",
+    [
+        "",
+        "\n",
+        "0,x,3.0,1,0\n",
+        '0,"x\ny",3,1,0\n',
+        "0,x,3,,0\r\n",
+        "0,'w,99,9,0\n0,'=x,3,1e-320,0\n",
+        "0,x,3,1,0\r0,y,3,2,0\n\n",
+        "0,x,3,\N{MINUS SIGN}1,0\n",
+        HEADER,
+    ],
+)
+def test_an_unusual_line_in_any_chunk_keeps_every_row_with_its_rank(viewer, root, monkeypatch, chunk, odd):
+    monkeypatch.setattr(bulk, "_CHUNK_BYTES", chunk)
+    for rank in range(4):
+        lines = [f"0,w,{step},{rank}.{step},0\n" for step in range(9)]
+        lines.insert(6, odd if rank == 1 else "")
+        put(write_launch(rank_directory(root, rank), []), "grad_reduced_0-99.csv", HEADER + "".join(lines))
+    assert_as_loaded(viewer.look(), root)
+
+
+@pytest.mark.parametrize("bad", ["0,w,-1,1,0", "0,w,1.5,1,0", "0,w,,1,0", f"0,w,{2**53},1,0", "0,w,1,1", "0,w,1,1,0,7"])
+def test_damage_is_reported_as_load_run_reports_it(viewer, root, monkeypatch, bad):
+    monkeypatch.setattr(bulk, "_CHUNK_BYTES", 50)
+    good = "".join(f"0,w,{step},1,0\n" for step in range(20))
+    put(write_launch(rank_directory(root), []), "grad_reduced_0-99.csv", f"{HEADER}{good}{bad}\n")
+    with pytest.raises(InputError, match="line 22") as raised:
+        load_run(root).stats("grad_reduced")
+    assert viewer.look().rows.problems == [str(raised.value)] and len(viewer.norms()) >= 15
+
+
+def test_a_cut_last_line_is_reported_once_no_job_can_be_writing_it(viewer, root, monkeypatch):
+    path = rank_directory(root) / "grad_reduced_0-9.csv"
+    append(path, HEADER + "0,w,0,1,0\n0,w,1,2.")
+    assert viewer.look().rows.problems == []
+    monkeypatch.setattr(ingest, "_RETRY_SECONDS", 0)
+    (problem,) = viewer.look().rows.problems
+    assert "line 3: left out the last line" in problem and viewer.norms() == [1]
+    append(path, "5,0\n")
+    assert viewer.norms() == [1, 2.5] and viewer.look().rows.problems == []
+
+
+def test_progress_is_told_in_bytes_read(viewer, root, monkeypatch):
+    paths = [put(rank_directory(root), f"{kind}_0-9.csv", HEADER + "0,w,0,1,0\n") for kind in ("update", "exp_avg")]
+    size = paths[0].stat().st_size
+    told, turns, read = [], threading.Semaphore(0), ingest._read_batch
+    monkeypatch.setattr(ingest, "usable_cores", lambda: 1)
+    monkeypatch.setattr(ingest, "_read_batch", lambda *given: turns.acquire() and read(*given))
+
+    def hear(progress):
+        """Each file is read only after the progress before it was told."""
+        if progress not in told:
+            told.append(progress)
+            turns.release()
+
+    context = Context()
+    context.run(listener.set, hear)
+    context.run(viewer.look)
+    assert told[:2] == [("Reading the run", 0, 2 * size), ("Reading the run", size, 2 * size)]
 
 
 def test_of_a_row_that_msprobe_wrote_twice_the_last_counts(viewer, root):
@@ -337,6 +419,18 @@ def test_the_rules_go_on_where_they_stopped_and_are_not_run_again(viewer, root, 
     kept = viewer.look().judge.verdict(None)[0].incidents
     assert [(one.step, one.message) for one in kept] == [(one.step, one.message) for one in found]
     assert str(kept[1].evidence) == str(found[1].evidence)
+
+
+def test_a_check_whose_process_dies_is_reported_and_tried_again_after_a_restart(viewer, root, monkeypatch):
+    put(rank_directory(root), "grad_reduced_0-9.csv", MSPROBE + "0,w,0,nan,[2],torch.float32\n")
+    with monkeypatch.context() as patch:
+        patch.setattr(judge, "FEW_ROWS", 0)
+        patch.setattr(sys, "executable", shutil.which("false"))
+        verdict, (problem,), _ = viewer.look().judge.verdict(None)
+    assert verdict.incidents == [] and "could not be checked" in problem
+    viewer.restart()
+    verdict, problems, _ = viewer.look().judge.verdict(None)
+    assert [one.step for one in verdict.incidents] == [0] and problems == []
 
 
 @settings(deadline=None, max_examples=40, derandomize=True)

@@ -125,6 +125,12 @@ def test_forward_order_without_a_description(indexed):
     assert layers(heatmap_of(indexed(rows_of(FORWARD[::-1], "actv_grad", norm=1)), "norm")) == FORWARD
 
 
+@pytest.mark.parametrize("keys", [{}, {"micro_step": 0}])
+def test_gradients_of_micro_steps_were_recorded_backwards(indexed, keys):
+    names = ["z.weight", "z.bias", "a.weight"]
+    assert layers(heatmap_of(indexed(rows_of(names[:: -1 if keys else 1], "grad_unreduced", norm=1, **keys)))) == names
+
+
 def test_a_parameter_of_a_module_that_is_never_called_stays_with_its_neighbour(indexed):
     rows = rows_of(["a.weight", "z.fc.weight", "z.unused.weight"], "grad_reduced", norm=1)
     assert layers(heatmap_of(indexed(rows, execution_order=ORDER))) == ["z.fc.weight", "z.unused.weight", "a.weight"]
