@@ -40,7 +40,8 @@ def heatmap(logdir: Logdir, given: Parameters) -> Json:
         given.text("layer") if "layer" in given else None,
         given.optional_integer("step"),
     )
-    incidents = [one for one in run.judge.verdict(0)[0].incidents if ranks[0] <= one.rank <= ranks[1]]
+    verdict = run.judge.verdict(None if given.wait() is None else 0)[0]
+    incidents = [one for one in verdict.incidents if ranks[0] <= one.rank <= ranks[1]]
     return {"ops": ops, "op": op, **heatmap_view.heatmap(run, asked, listed_incidents(incidents))}
 
 

@@ -37,7 +37,7 @@ class DumpShelf:
         self._lock = threading.Lock()
         self._open: dict[str, OpenDump] = {}
         self._trees = lru_cache(MAX_OPEN_TREES)(
-            lambda dump, place: Refreshed("Reading the dump", dump.tree_reader(place))
+            lambda dump, place: Refreshed("Reading the dump", dump.tree_reader(place), lambda tree: tree.is_intact)
         )
         self._diagnoses = cache(lambda dump: Refreshed("Looking for the first NaN or Inf", dump.diagnose))
         self._distributions = lru_cache(_KEPT_HISTOGRAMS)(_start_distribution)

@@ -51,7 +51,9 @@ class Logdir:
     def _follow(self, run_id: str, files: RunFiles) -> tuple[FollowedRun, Refreshed[RunState]]:
         followed = FollowedRun(files)
         return followed, Refreshed(
-            "Reading the run", lambda: followed.look(_among(self.listing.latest(None).runs, run_id))
+            "Reading the run",
+            lambda: followed.look(_among(self.listing.latest(None).runs, run_id)),
+            holds=lambda state: state.rows.is_intact,
         )
 
     def _list(self) -> Listing:

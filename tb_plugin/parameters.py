@@ -25,15 +25,13 @@ class Parameters:
 
     def texts(self, name: str) -> frozenset[str]:
         """Of a parameter that may be given any number of times."""
-        return frozenset(self._arguments.getlist(name))
+        return frozenset(_bounded(name, value) for value in self._arguments.getlist(name))
 
     def text(self, name: str, default: str | None = None) -> str:
         value = self._arguments.get(name, default)
         if value is None:
             raise InputError(f"The parameter {name!r} is missing.")
-        if len(value) > MAX_LENGTH:
-            raise InputError(f"The parameter {name!r} is longer than {MAX_LENGTH} characters.")
-        return value
+        return _bounded(name, value)
 
     def choice(self, name: str, choices: Sequence[Text], default: Text | None = None) -> Text:
         value = self.text(name, default)
@@ -83,3 +81,9 @@ class Parameters:
         if first > last:
             raise InputError(f"The parameter {start!r} ({first}) comes after {end!r} ({last}).")
         return first, last
+
+
+def _bounded(name: str, value: str) -> str:
+    if len(value) > MAX_LENGTH:
+        raise InputError(f"The parameter {name!r} is longer than {MAX_LENGTH} characters.")
+    return value

@@ -10,6 +10,7 @@ from functools import partial
 from dumps_to_tb.diff import DEFAULT_RTOL, Comparison, Tolerance, compare_runs
 from dumps_to_tb.index.followed import RunState
 from dumps_to_tb.task import FEW_ROWS, Task
+from monitor.messages import InputError
 
 _KEPT = 4
 _REST_SECONDS = 30
@@ -44,4 +45,9 @@ class RunPairs:
             for other in [other for other, one in self._pairs.items() if not one.task.ended]:
                 self._pairs.pop(other).task.cancel()
             self._pairs = dict(list(self._pairs.items())[1 - _KEPT :]) | {key: pair}
-        return pair.earlier if pair.earlier and not pair.task.join(wait) else pair.task.result(wait)
+        try:
+            return pair.earlier if pair.earlier and not pair.task.join(wait) else pair.task.result(wait)
+        except ChildProcessError as error:
+            with self._lock:
+                self._pairs = {other: one for other, one in self._pairs.items() if one is not pair}
+            raise InputError(f"The comparison was stopped: {error} Try again, or use `trainermon diff`.") from error

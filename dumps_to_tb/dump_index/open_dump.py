@@ -45,7 +45,13 @@ class OpenDump:
         """It gives the same tree until the files change."""
         file = IndexFile(place, self.cache)
         read = lru_cache(maxsize=1)(lambda _revision: CallTree(file))
-        return lambda: read(file.revision())
+
+        def current() -> CallTree:
+            if not read(revision := file.revision()).is_intact:
+                read.cache_clear()
+            return read(revision)
+
+        return current
 
     def diagnose(self) -> Diagnosis:
         """It reads only the steps and ranks that have changed."""

@@ -13,7 +13,7 @@ from typing import Any, Literal
 from dumps_to_tb.compare import Mapping, compare_dumps
 from dumps_to_tb.compare.measures import Gap
 from dumps_to_tb.compare.walk import Pair
-from dumps_to_tb.dump_files import DumpFiles, Place
+from dumps_to_tb.dump_files import DumpFiles, Place, written_at
 from dumps_to_tb.dump_index.calls import MAX_SLOTS, Json, plain
 from dumps_to_tb.dump_index.index_file import IndexFile
 from monitor.records.dump import Frame
@@ -24,6 +24,8 @@ Status = Literal["equal", "rounding", "first", "differs", "skipped", "only_a", "
 
 _FORMAT_VERSION = 1
 """Raise it also when the comparison changes."""
+_KEPT_FILES = 8
+"""Each change of a growing dump gives another."""
 
 
 def comparison_file(a: DumpFiles, b: DumpFiles, cache: Path) -> Path:
@@ -49,6 +51,9 @@ def write_comparison(a: DumpFiles, b: DumpFiles, path: Path) -> None:
         "code": shown.code,
         "places": [{"step": place.step, "rank": place.rank} for place in shown.places],
     }
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    for old in sorted(path.parent.glob(f"*{path.suffix}"), key=written_at)[: 1 - _KEPT_FILES]:
+        old.unlink(missing_ok=True)
     replace_text(path, "\n".join([json.dumps(verdict), json.dumps(shown.rows), *shown.tensors]))
 
 

@@ -43,6 +43,11 @@ class CallTree:
         self._by_parent = np.lexsort((order, self._parents[:-1]))
         self._first_children = np.searchsorted(self._parents[self._by_parent], np.arange(ROOT, len(self.names) + 1))
 
+    @property
+    def is_intact(self) -> bool:
+        """The entries of a rewritten file lie in the cache, which the user may clear at any time."""
+        return not self.summary.is_rewritten or self._entry_file.exists()
+
     def children(self, parent: int) -> np.ndarray:
         return self._by_parent[self._first_children[parent + 1] : self._first_children[parent + 2]]
 

@@ -89,6 +89,16 @@ def test_the_verdict_is_that_of_report_and_passes_over_masks(ask, here, rewrite)
     assert "Functional.gelu.0.forward" not in holding
 
 
+def test_a_cache_that_is_cleared_while_a_dump_is_open_is_made_again(ask, here, cache_directory):
+    minified(trained(here, Net(), level="mix"))
+    before = set(cache_directory.iterdir())
+    rows = ask("dump_calls")["rows"]
+    (own,) = set(cache_directory.iterdir()) - before
+    shutil.rmtree(own)
+    assert ask("dump_compare", other=here.name)["refusal"] is None
+    assert ask("dump_calls")["rows"] == rows
+
+
 def test_garbage_in_unwritten_memory_is_no_origin(ask, here):
     """msprobe takes the statistics of `torch.empty`, and a cast of what lay there may overflow."""
     as_msprobe_records(dump(here, lambda _: torch.log(torch.empty(6).view(2, 3).half().fill_(-1))))

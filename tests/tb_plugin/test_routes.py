@@ -1,10 +1,16 @@
+import json
 import subprocess
 import sys
 from math import inf, nan
+from urllib.parse import urlencode
 
 import pytest
+import torch
+from records.written_dumps import dump
+from records.written_runs import incident, rank_directory, table, write_launch
 from tensorboard.plugins.base_plugin import TBContext
 
+from monitor.records.description import ModuleInfo, Process
 from tb_plugin.logdir import MAX_OPEN_RUNS
 from tb_plugin.plugin import TrainerMonPlugin
 
@@ -67,6 +73,95 @@ def test_a_bad_parameter_gets_a_400_with_the_reason(board, run, route, bad, reas
     assert reason in board.get(route, 400, **{"run": run, "kind": "actv"} | bad)["error"]
 
 
+WHOLE = ("-1", "1.5", "", "x", "9" * 19, "\N{ARABIC-INDIC DIGIT THREE}", "1\n")
+WORD = ("", "../x", "'\0")
+LONG = ("x" * 5000,)
+BAD = {
+    **dict.fromkeys(("wait", "rank", "first", "last", "step", "depth", "first_rank", "last_rank"), WHOLE),
+    **dict.fromkeys(("start", "count", "other_step", "other_rank"), WHOLE),
+    **dict.fromkeys(("run", "other", "dump", "kind", "op", "axes", "scale", "derived", "show", "fresh", "slot"), WORD),
+    **dict.fromkeys(("search", "layer", "opened", "closed", "call", "parent", "around"), LONG),
+    "rtol": ("-1", "nan", "inf", "1e999", ""),
+    "at": ("-1", "0,", "x"),
+}
+TAKES = {
+    "runs": "wait",
+    "run": "wait run rank",
+    "diff": "wait run other rtol",
+    "timeline": "wait run rank first last derived",
+    "heatmap": "wait run rank first last kind op axes scale first_rank last_rank search depth opened closed layer step",
+    "layer": "wait run rank first last kind layer",
+    "module": "wait run kind layer search",
+    "tensor": "wait run rank first last kind layer op",
+    "attention": "wait run rank step search",
+    "dump": "wait dump step rank",
+    "dump_verdict": "wait dump",
+    "dump_calls": "wait dump step rank show parent around start count",
+    "dump_call": "wait dump step rank call",
+    "dump_tensor": "wait dump step rank call slot at",
+    "dump_compare": "wait dump other step rank other_step other_rank show search fresh around start count",
+}
+
+
+@pytest.fixture(scope="module")
+def good(board, run):
+    """For any route."""
+    dump(board.logdir / "routes-dump", lambda _: torch.ones(2, 2), task="tensor")
+    charted = {"run": run, "kind": "actv", "op": "norm", "layer": "fc.output", "axes": "rank-step"}
+    return charted | {"dump": "routes-dump", "call": "Torch.ones.0.forward", "slot": "output.0"}
+
+
+def test_every_route_is_listed_with_its_parameters():
+    assert {f"/{route}" for route in TAKES} == TrainerMonPlugin(TBContext()).get_plugin_apps().keys() - {"/static/*"}
+
+
+@pytest.mark.parametrize("route", TAKES)
+def test_every_bad_value_of_every_parameter_is_named_in_a_400(board, good, route):
+    good = good | {"other": good["dump" if "dump" in route else "run"]}
+    board.get(route, **good)
+    for name in TAKES[route].split():
+        for value in BAD[name]:
+            reason = board.get(route, 400, **good | {name: value})["error"]
+            assert repr(name) in reason or repr(value) in reason, (name, value)
+
+
+@pytest.mark.parametrize("route", TAKES)
+def test_a_missing_or_extreme_parameter_is_never_a_server_error(board, good, route):
+    good = good | {"other": good["dump" if "dump" in route else "run"]}
+    for name in TAKES[route].split():
+        others = {key: value for key, value in good.items() if key != name}
+        for given in (others, *(others | {name: value} for value in ("9" * 18, "0", "'\0\"%"))):
+            code, body = board.fetch(f"data/plugin/trainermon/{route}?{urlencode(given)}")
+            assert code in (200, 202) or (code == 400 and json.loads(body)["error"]), (given, body)
+
+
+@pytest.mark.parametrize(
+    "name", ["run.json", "incidents.json", "update", "update/events", "scalars_0-999.csv", "dumps"]
+)
+def test_no_link_in_a_run_leads_out_of_the_log_directory(board, tmp_path, name):
+    secret = {"modules": [ModuleInfo(0, "w", "SECRET")], "process": Process(host="SECRET")}
+    tables = [table("update", 0, ["SECRET"], norm=1), table("scalars", 0, ["SECRET"], value=1)]
+    outside = write_launch(
+        rank_directory(tmp_path), tables, events=True, incidents=[incident(0, name="SECRET")], **secret
+    )
+    write_launch(outside, tables, launch=1)
+    dump(outside / "dumps" / "SECRET", lambda _: torch.ones(1))
+    folder = f"link-{name.replace('/', '-')}"
+    own = [table("exp_avg", 0, ["w"], norm=1)]
+    inside = write_launch(rank_directory(board.logdir / folder), own, events=name.startswith("update"))
+    (target,) = outside.glob(f"{name}*" if "/" in name else name)
+    link = inside / target.relative_to(outside)
+    link.parent.mkdir(exist_ok=True)
+    link.unlink(missing_ok=True)
+    link.symlink_to(target)
+    rank_directory(board.logdir / folder, 1).rmdir()
+    inside.with_name(inside.name.replace("rank0", "rank1")).symlink_to(outside)
+
+    run = board.run_id(folder)
+    answers = [board.get(route, run=run, other=run) for route in ("run", "runs", "module", "timeline", "diff")]
+    assert answers[0]["kinds"] == ["exp_avg"] and "SECRET" not in json.dumps(answers)
+
+
 def test_nothing_outside_the_log_directory_is_read(board, write_run, tmp_path):
     outside = write_run(tmp_path, {"outside.output": [1, 1]})
     inside = write_run(board.logdir / "links", {"fc.weight": [1]}, kind="grad_reduced")
@@ -108,6 +203,14 @@ def test_without_a_local_logdir_the_working_directory_is_not_searched(logdir, wr
     monkeypatch.chdir(tmp_path)
     assert not TrainerMonPlugin(TBContext(logdir=logdir)).is_active()
     assert TrainerMonPlugin(TBContext(logdir=".")).is_active()
+
+
+def test_dumps_alone_show_the_tab(empty_board):
+    assert not empty_board.listing()["enabled"]
+    dump(empty_board.logdir / "dump", lambda _: torch.ones(1))
+    assert empty_board.listing()["enabled"]
+    listing = empty_board.get("runs")
+    assert (listing["runs"], [one["id"] for one in listing["dumps"]]) == ([], ["dump"])
 
 
 def test_loading_the_plugin_is_cheap_and_needs_no_framework():
