@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 
 from dumps_to_tb.compare.mapping import Mapping, Renamer
 from dumps_to_tb.diff.names import Naming
@@ -13,13 +15,20 @@ from monitor.records.dump import Entry, EntryName, Leaf
 from monitor.records.dump_reader import DumpPart
 
 
+@lru_cache(maxsize=4096)
+def _shared(value: Hashable) -> Any:
+    """One object for equal values, of which a large dump has millions."""
+    return value
+
+
 class Tensor:
     """A leaf's numbers, parsed once."""
 
     __slots__ = ("dtype", "high", "leaf", "low", "mean", "norm", "shape", "size")
 
     def __init__(self, leaf: Leaf) -> None:
-        self.leaf, self.dtype, self.shape, self.size = leaf, leaf.dtype, leaf.shape, leaf.size
+        self.leaf = leaf
+        self.dtype, self.shape, self.size = _shared((leaf.dtype, leaf.shape, leaf.size))
         self.high, self.low, self.mean, self.norm = map(leaf.number, ("Max", "Min", "Mean", "Norm"))
 
     @property
@@ -89,7 +98,7 @@ def _call(entry: Entry, operation: str, scope: str | None) -> Call:
     read = read_inputs(name, inputs)
     unread = {leaf.slot for leaf in inputs} - {leaf.slot for leaf in read} if len(read) < len(inputs) else ()
     arguments = [leaf for leaf in inputs if leaf.value and not leaf.is_tensor]
-    return Call(entry, name, operation, scope, tensors, arguments, frozenset(unread))
+    return Call(entry, name, operation, scope, tensors, arguments, _shared(frozenset(unread)))
 
 
 def _in_order(calls: list[Call]) -> list[Call]:
