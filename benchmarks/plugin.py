@@ -1,6 +1,6 @@
 """The plugin on large runs, against a real TensorBoard process: first open, requests, new steps, memory and reopening.
 
-Each shape needs up to 3 GB in the temporary directory while it is measured.
+Each shape needs up to 2 GB in the temporary directory while it is measured.
 """
 
 import argparse
