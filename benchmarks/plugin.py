@@ -173,7 +173,7 @@ def measure(shape, scratch, rounds, verbose):
                 figures["Cache"] = size_of((scratch / "cache").rglob("*.*"))
                 figures |= request_figures(ask_all(board, shape, verbose))
                 figures |= following_figures(board, shape, later)
-                figures["Peak memory, with child processes"] = f"{board.peak_mb()} MB"
+                figures["Peak memory, with child processes"] = f"{board.peak_mb()} MiB"
     with warmed_up(scratch) as board:
         figures["Open after a restart"] = f"{timed(open_run, board):.1f} s"
     return figures
@@ -223,7 +223,7 @@ def main():
     options, columns = parser.parse_args(), {}
     for shape in map(SHAPES.get, options.shapes):
         with tempfile.TemporaryDirectory() as scratch:
-            title = f"{shape.ranks:,} ranks x {shape.steps:,} steps x {shape.blocks} blocks"
+            title = f"ranks: {shape.ranks:,}, steps: {shape.steps:,}, blocks: {shape.blocks}"
             columns[title] = measure(shape, Path(scratch), options.rounds, options.verbose)
     print_table(columns)
 

@@ -55,12 +55,12 @@ def measure(calls, scratch):
     with warmed_up(scratch) as server:
         figures["First open"] = f"{timed(open_dump, server, origin):.2f} s"
         figures["Progress reports in it"] = str(len(server.progress))
-        figures["Peak memory by then"] = f"{server.peak_mb()} MB"
+        figures["Peak memory by then"] = f"{server.peak_mb()} MiB"
         figures["First comparison"] = f"{timed(server.get, 'dump_compare', dump='a', other='b'):.1f} s"
         for name, (route, parameters) in requests(server, origin).items():
             times = [timed(server.get, route, dump="a", **parameters) for _ in range(REPEATS)]
             figures[f"Slowest of {REPEATS}: {name}"] = f"{max(times) * 1000:.0f} ms"
-        figures["Peak memory, with the comparing process"] = f"{server.peak_mb()} MB"
+        figures["Peak memory, with the comparing process"] = f"{server.peak_mb()} MiB"
     with warmed_up(scratch) as server:
         figures["Open after a restart"] = f"{timed(open_dump, server, origin):.2f} s"
         figures["Comparison after a restart"] = f"{timed(server.get, 'dump_compare', dump='a', other='b'):.2f} s"
