@@ -39,7 +39,8 @@ class Logdir:
     def run(self, run_id: str, wait: float | None, *, fresh: bool = False) -> RunState:
         """With `fresh`, it looks for what the job has written since."""
         runs = (self.listing.fresh if fresh and wait is None else self.listing.latest)(wait).runs
-        runs = runs if run_id in runs else self.listing.fresh(wait).runs
+        # Only a look that has ended can say that there is no such run.
+        runs = runs if run_id in runs else self.listing.fresh(None).runs
         with self._lock:
             opened = self._open.pop(run_id) if run_id in self._open else self._follow(run_id, _among(runs, run_id))
             _, state = self._open[run_id] = opened

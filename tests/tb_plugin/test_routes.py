@@ -177,6 +177,11 @@ def test_only_the_pages_own_files_are_served(board, name):
     assert board.fetch(f"data/plugin/trainermon/static/{name}")[0] == 404
 
 
+def test_a_new_run_is_not_refused_to_a_request_that_cannot_wait(board, run, write_run):
+    write_run(board.logdir / "newest", {"fc.output": [1]})
+    assert board.fetch("data/plugin/trainermon/run?run=newest/job&wait=0")[0] in (200, 202)
+
+
 def test_a_run_that_was_dropped_from_memory_opens_again(board, write_run):
     for index in range(MAX_OPEN_RUNS + 1):
         write_run(board.logdir / f"many{index}", {"fc.output": [index]})
