@@ -50,6 +50,7 @@ def run(logdir: Logdir, given: Parameters) -> Json:
         "closed": latest[rank].closed if rank in latest else None,
         "host": latest[rank].process.host if rank in latest else None,
         "endings": list(endings(files))[:MAX_LISTED],
+        "restarts": [launch.first_step for launch in files.launches if launch.directory.rank == rank][1:],
         "kinds": kinds,
         "checking": checking and checking._asdict(),
         "incidents": _listed([_incident(logdir, state, one, kinds) for one in incidents], len(verdict.incidents)),
@@ -86,7 +87,8 @@ def listed_incidents(incidents: list[Incident]) -> list[Incident]:
 
 
 def _incident(logdir: Logdir, state: RunState, incident: Incident, kinds: list[str]) -> Json:
-    fields = ("rule", "severity", "step", "last_step", "rank", "host", "phase", "name", "message", "advice", "source")
+    fields = ["rule", "severity", "step", "last_step", "found_step", "rank", "host", "phase", "name"]
+    fields += ["message", "advice", "source"]
     place = incident_place(incident)
     return {field: getattr(incident, field) for field in fields} | {
         "place": {"kind": place[0], "layer": place[1]} if place and place[0] in kinds else None,

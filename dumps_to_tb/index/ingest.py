@@ -188,8 +188,10 @@ class RunIndex:
         return segments
 
     def _problems(self, launches: dict[int, list[Launch]]) -> list[str]:
-        bookmarks = [bookmark for own in self._manifest.bookmarks.values() for bookmark in own.values()]
-        cut = [bookmark.cut for bookmark in bookmarks if bookmark.cut and not _may_fill_in(bookmark)]
+        ended = {n for n, own in launches.items() if all(one.description and one.description.closed for one in own)}
+        numbered = [(n, bookmark) for n, own in self._manifest.bookmarks.items() for bookmark in own.values()]
+        bookmarks = [bookmark for _, bookmark in numbered]
+        cut = [one.cut for number, one in numbered if one.cut and (number in ended or not _may_fill_in(one))]
         unlisted = [problem for number, problem in self._unlisted.items() if number in launches]
         return unlisted + [bookmark.problem for bookmark in bookmarks if bookmark.problem] + cut
 

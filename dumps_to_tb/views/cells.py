@@ -19,6 +19,7 @@ Scale = Literal["relative", "log", "raw"]
 
 _MEDIAN_ROWS = 250_000
 """From more rows than this, about so many are drawn for the medians."""
+_LEAST_CALM_STEPS = 5
 _ABOVE_ANY_NUMBER = 10_000
 """A finite value's score is a logarithm."""
 
@@ -49,13 +50,20 @@ class Cells:
     score: Floats
 
 
-def medians(rows: Snapshot, measure: Measure, layer: str | None = None) -> dict[str | int, float]:
-    """The median level over the whole run: of each layer, or of each rank in one `layer`. NaN where there is none."""
-    stride = 1 if layer is not None else math.ceil(rows.count(measure.kind, measure.ranks) / _MEDIAN_ROWS)
+def medians(rows: Snapshot, measure: Measure, layer: str | None, trouble: int | None) -> dict[str | int, float]:
+    """The median level of each layer, or of each rank in one `layer`. NaN where there is none.
+
+    It is that of the steps before `trouble`, if there are enough: a long fault would pass for the usual.
+    """
+    recorded = rows.recorded_steps(measure.kind, measure.ranks)
+    calm = 0 if trouble is None else int((recorded < trouble).sum())
+    share = calm / len(recorded) if calm >= _LEAST_CALM_STEPS else 1
+    stride = 1 if layer is not None else math.ceil(share * rows.count(measure.kind, measure.ranks) / _MEDIAN_ROWS)
     finite = f"{state_sql(measure.op)} = {FINITE}"
     drawn = f"hash(step, rank) % {stride} = 0 AND " if stride > 1 else ""
+    drawn += f"step < {trouble} AND " if share < 1 else ""
     median = f"median(CASE WHEN {drawn}{finite} THEN {measure.level('value0')} END)"
-    if stride > 1:  # a layer that is seldom recorded may not be drawn
+    if drawn:  # a layer that is seldom recorded may not be drawn
         median = f"coalesce({median}, {measure.level('max(abs(value0)) FILTER (isfinite(value0))')})"
     key, where = ("layer", "") if layer is None else ("rank", "WHERE layer = ?")
     source = rows.rows(measure.kind, [measure.op], measure.ranks)
@@ -119,7 +127,7 @@ def shades(cells: Cells, centres: Floats, scale: Scale) -> tuple[Floats, list[fl
     low, high = float(np.nanmin(levels)), float(np.nanmax(levels))
     if scale == "relative":
         # Tenfold saturates, or one blow-up would bleach its own early signs; a floor keeps ordinary noise pale.
-        high = min(max(-low, high, math.log10(1.5)), 1.0)
+        high = min(max(-low, high, math.log10(3)), 1.0)
         low = -high
     shade = np.clip((levels / 2 - low / 2) / (high / 2 - low / 2), 0, 1) if high / 2 > low / 2 else levels * 0 + 0.5
     return shade, rounded(np.array([low, high]) if scale == "raw" else 10.0 ** np.minimum([low, high], 308)).tolist()

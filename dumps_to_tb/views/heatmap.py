@@ -16,7 +16,7 @@ from dumps_to_tb.views.cells import Cells, Measure, extremes, medians, shades
 from dumps_to_tb.views.folding import MAX_ROWS, Folds, fold
 from dumps_to_tb.views.layers import matching
 from dumps_to_tb.views.marks import marks
-from dumps_to_tb.views.numbers import Bins, latest, readings
+from dumps_to_tb.views.numbers import Bins, from_last_sample, latest, readings
 from dumps_to_tb.views.order import layers_of
 from monitor.records.incidents import Incident
 from monitor.records.kinds import is_feature
@@ -46,7 +46,7 @@ def heatmap(run: RunState, asked: Question, incidents: Sequence[Incident] = ()) 
     rows, measure = run.rows, asked.measure
     by_rank, over_ranks = asked.axes == "rank-step", asked.axes == "layer-rank"
     only = asked.layer if by_rank else None
-    centres = medians(rows, measure, only)
+    centres = medians(rows, measure, only, min((incident.step for incident in incidents), default=None))
     present = [text for text in layers_of(run, measure.kind) if (text in centres if only is None else text == only)]
     matched = matching(present, asked.search if only is None else "")
     folded = fold(measure.kind, () if by_rank else tuple(matched), asked.folds)
@@ -57,7 +57,8 @@ def heatmap(run: RunState, asked: Question, incidents: Sequence[Incident] = ()) 
 
     recorded = rows.recorded_steps(measure.kind, measure.ranks)
     step = latest(recorded, asked.step) if over_ranks and asked.step is not None else None
-    steps = asked.steps if step is None else (step, step)
+    is_sampled = is_feature(measure.kind)
+    steps = (step, step) if step is not None else from_last_sample(recorded, asked.steps) if is_sampled else asked.steps
     bins = Bins.over(recorded, steps, MAX_COLUMNS)
     height = rank_lines if by_rank else len(folded.rows)
     columns = Bins(0, rank_fold, rank_lines) if over_ranks else bins
@@ -76,7 +77,7 @@ def heatmap(run: RunState, asked: Question, incidents: Sequence[Incident] = ()) 
     source: Ints = np.full(height * columns.count, -1)
     source[cells.cell] = np.arange(len(cells.cell))
     source = source.reshape(height, columns.count)
-    source = _held(source) if is_feature(measure.kind) and not over_ranks else source
+    source = _held(source) if is_sampled and not over_ranks else source
 
     def grid(values: np.ndarray) -> list[list[Any]]:
         return np.append(values.astype(object), np.array([None]))[source].tolist()
@@ -103,6 +104,7 @@ def heatmap(run: RunState, asked: Question, incidents: Sequence[Incident] = ()) 
         "matched": len(matched),
         "rows": described,
         "columns": asdict(columns),
+        "is_sampled": is_sampled,
         "depth": folded.depth,
         "deepest": folded.deepest,
         "value": grid(readings(cells.value, cells.state)),

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from dumps_to_tb.index.snapshot import Range, Snapshot
-from dumps_to_tb.views.numbers import Bins, rounded
+from dumps_to_tb.views.numbers import Bins, from_last_sample, rounded
 from monitor.records.histogram import LAST_BIN, bin_edges, parse_bins
 from monitor.records.kinds import HISTOGRAM_PREFIX
 from monitor.records.table import Ints
@@ -24,6 +24,7 @@ def histograms(rows: Snapshot, kind: str, layer: str, rank: int, steps: Range) -
     """`counts` has a row for each band between two of the rising `edges`. A column adds up those of its steps."""
     if layer not in rows.layers.get(HISTOGRAM_PREFIX + kind, ()):
         return None
+    steps = from_last_sample(rows.recorded_steps(HISTOGRAM_PREFIX + kind, (rank, rank)), steps)
     table = rows.table(HISTOGRAM_PREFIX + kind, layer, rank, steps)
     parsed: list[tuple[int, Ints]] = []
     damaged = []

@@ -17,6 +17,7 @@ Module = tuple[int, str]
 """Stage and path."""
 
 ACTIVATIONS = ("actv", "actv_grad")
+_ROOT = "(model)"
 _OF_NO_MODULE = ("scalars", "adhoc", "cc")
 _LABEL = re.compile(r"(?:vp(?P<stage>[1-9]\d{0,17}):)?(?P<name>.*?)(?::head(?P<head>\d{1,18}))?", re.DOTALL)
 _ACTIVATION = re.compile(r"(?P<module>.*)\.(?P<side>input|output)(?:_(?P<index>\d{1,9}))?", re.DOTALL)
@@ -71,9 +72,12 @@ def incident_place(incident: Incident) -> tuple[str, str] | None:
 
 
 def matching(labels: Iterable[str], search: str) -> list[str]:
-    """Those that contain every word."""
+    """Those that contain every word, as the page shows them."""
     words = search.casefold().split()
-    return [text for text in labels if all(word in text.casefold() for word in words)] if words else list(labels)
+    if not words:
+        return list(labels)
+    shown = ((text, (_ROOT + text if text[:1] in ".:" else text).casefold()) for text in labels)
+    return [text for text, title in shown if all(word in title for word in words)]
 
 
 @lru_cache(maxsize=32)

@@ -52,6 +52,12 @@ def latest(steps: Ints, step: int) -> int | None:
     return int(steps[max(int(np.searchsorted(steps, step, "right")) - 1, 0)]) if len(steps) else None
 
 
+def from_last_sample(steps: Ints, shown: Range) -> Range:
+    """Reaches back to the sample that still holds at the start of `shown`."""
+    held = latest(steps, shown[0])
+    return shown if held is None else (min(held, shown[0]), shown[1])
+
+
 def state_sql(op: str, value: str = "value0") -> str:
     """An index into `STATES`. The tensor decides: a mask's norm is +Inf, and a tensor of NaN has a harmless 0 zeros."""
     own = f"WHEN isnan({value}) THEN {NAN} WHEN {value} > 0 THEN {INF} ELSE {MINUS_INF} END"

@@ -15,6 +15,7 @@
  * @property {"error" | "warning"} severity
  * @property {number} step
  * @property {number} last_step
+ * @property {number | null} found_step When it had become clear enough to report.
  * @property {number} rank
  * @property {string | null} host
  * @property {string} phase
@@ -33,6 +34,7 @@
  * @property {Range | null} steps Of that rank.
  * @property {Range | null} all_steps
  * @property {boolean | null} closed Null for msprobe's runs, which do not say.
+ * @property {number[]} restarts The first step of each launch after the first.
  * @property {string[]} endings Of the ranks that did not finish.
  * @property {string[]} kinds
  * @property {Progress | null} checking While the rules still run over stored rows.

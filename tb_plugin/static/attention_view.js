@@ -31,7 +31,9 @@ export function attentionView(selection) {
   const [source, nextSource] = [chartSource("attention"), chartSource("attention")];
   /** @type {number[]} */
   let steps = [];
-  const oninput = () => selection.set({ step: steps[slider.valueAsNumber] });
+  /** @type {number | null} */
+  let slidTo = null;
+  const oninput = () => selection.set({ step: (slidTo = steps[slider.valueAsNumber]) });
   const slider = element("input", { type: "range", min: "0", "aria-label": "Sampled step", oninput });
   const sample = element("output");
   const search = searchBox("Filter attention layers", "Filter layers", (headSearch) => selection.set({ headSearch }));
@@ -41,7 +43,8 @@ export function attentionView(selection) {
   return {
     element: element("div", { class: "column" }, nothing, toolbar, cards),
     async update(context) {
-      const { step, headSearch } = context.selected;
+      const { headSearch } = context.selected;
+      const step = context.selected.step === slidTo ? slidTo : shownStep(context);
       const asked = { search: headSearch, first: null, last: null };
       /** @type {Attention} */
       const before = await source(context, { ...asked, step });
@@ -83,6 +86,7 @@ function attentionPanel(selection, op) {
   });
   const overTime = cellGrid({
     onZoom: (steps) => selection.set({ steps }),
+    isZoomed: () => selection.isZoomed,
     onPick(row, column) {
       const { layer = "", step } = recordAt(shown.heatmap, row, column);
       selection.set({ place: { kind: shown.kind, layer }, step: step ?? selection.current.step });
@@ -110,6 +114,16 @@ function attentionPanel(selection, op) {
       if (moved(context.selected.run, context.selected.jumps)) [byHead, overTime].forEach((grid) => grid.centre());
     },
   };
+}
+
+/**
+ * A collapse has only just begun at its incident's step, and shows where it was found.
+ * @param {Context} context
+ */
+function shownStep({ run, selected }) {
+  const isChosen = (/** @type {import("./api.js").Incident} */ { step, rank, place }) =>
+    step === selected.step && rank === run.rank && place?.kind.startsWith("attention");
+  return run.incidents.first.find(isChosen)?.found_step ?? selected.step;
 }
 
 /** @param {import("./api.js").Place | null} place */

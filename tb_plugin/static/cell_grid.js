@@ -31,6 +31,7 @@ import { colour, isDark } from "./theme.js";
  * @typedef {object} Listeners
  * @property {(row: number, column?: number) => void} onPick
  * @property {(range: [number, number] | null) => void} [onZoom]
+ * @property {() => boolean} [isZoomed]
  * @property {(module: string, isOpen: boolean) => void} [onFold]
  */
 
@@ -40,11 +41,11 @@ const ROW_HEIGHT = { least: 14, most: 30, total: 480 };
  * @param {Listeners} listeners
  * @param {HTMLElement[]} strips They stay above the cells, on the same axis.
  */
-export function cellGrid({ onPick, onZoom, onFold }, ...strips) {
+export function cellGrid({ onPick, onZoom, isZoomed, onFold }, ...strips) {
   /** @type {Cells} */
   let shown;
   const tooltip = element("div", { class: "tooltip", hidden: true });
-  const plot = new Plot({ onZoom, onHover, onClick: ({ pointIndex: [row, column] }) => onPick(row, column) });
+  const plot = new Plot({ onZoom, isZoomed, onHover, onClick: ({ pointIndex: [row, column] }) => onPick(row, column) });
   const [axis, axisTitle] = [new Plot(), element("span")];
   const names = rowList(onPick, onFold);
   const outline = element("div", { class: "outline" });

@@ -19,7 +19,7 @@ export function dumpsView(selection) {
   /** @type {Part} What is shown, which is the nearest to the selection that the dump has. */
   let part;
   const [dumpPicker, stepPicker, rankPicker] = [
-    picker("Dump", (dump) => selection.set({ dump, step: null, call: null })),
+    picker("Dump", (dump) => selection.set({ dump, call: null })),
     picker("Step", (step) => selection.set({ ...part, step: Number(step) })),
     picker("Rank", (rank) => selection.set({ ...part, rank: Number(rank) })),
   ];
@@ -34,11 +34,12 @@ export function dumpsView(selection) {
   );
   const caveats = element("div", { class: "dump-caveats" });
   const caveatsChanged = changeDetector();
+  const elsewhere = element("b", { class: "elsewhere" });
   const nothing = noDumps();
   const content = element(
     "div",
     { class: "dump-content", hidden: true },
-    element("div", { class: "toolbar" }, dumpPicker.element, stepPicker.element, rankPicker.element),
+    element("div", { class: "toolbar" }, dumpPicker.element, stepPicker.element, rankPicker.element, elsewhere),
     verdict.element,
     caveats,
     element("div", { class: "dump-panels" }, calls.element, call.element),
@@ -59,9 +60,13 @@ export function dumpsView(selection) {
         id,
       );
       const incident = await verdict.update(id);
-      const { step, rank } = incident && selected.step === null ? incident : selected;
+      const open = (/** @type {{step: number | null, rank: number | null}} */ { step, rank }) =>
+        get("dump", { dump: id, step, rank });
       /** @type {import("./dump_api.js").Dump} */
-      const dump = await get("dump", { dump: id, step, rank });
+      let dump = await open(incident && selected.step === null ? incident : selected);
+      const hasStep = dump.step === selected.step;
+      if (incident && selected.step !== null && !hasStep) dump = await open(incident);
+      elsewhere.textContent = hasStep || selected.step === null ? "" : `This dump has no step ${selected.step}.`;
       part = { dump: id, step: dump.step, rank: dump.rank };
       stepPicker.show(
         dump.steps.map((one) => [`${one}`, `${one}`]),
@@ -75,7 +80,7 @@ export function dumpsView(selection) {
       if (caveatsChanged(untold)) caveats.replaceChildren(notes("Not recorded or not readable in this step", untold));
 
       const ofLayer = moduleCalls(selected.place?.layer);
-      const likely = selected.step === null ? [dump.origin, ...ofLayer] : [...ofLayer, dump.origin];
+      const likely = hasStep ? [...ofLayer, dump.origin] : [dump.origin, ...ofLayer];
       const names = selected.call ? [selected.call] : [...likely, dump.first];
       const found = dump.error ? { call: null } : await firstCall(part, names);
       await calls.update(part, dump, found.call, selected.callSearch);

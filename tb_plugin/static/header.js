@@ -29,12 +29,18 @@ export function header(selection, views) {
 
   /** @type {import("./api.js").Range} */
   let shown = [0, 0];
-  const zoom = (/** @type {number} */ a, /** @type {number} */ b) => selection.set({ steps: a < b ? [a, b] : [b, a] });
+  /** @type {import("./api.js").Range} */
+  let all = [0, 0];
+  const within = (/** @type {number} */ step) => Math.min(Math.max(step, all[0]), all[1]);
+  // An end that is passed gives way, so that a range can be typed from left to right.
+  const zoomFrom = (/** @type {number} */ from) =>
+    selection.set({ steps: [from, from <= shown[1] ? shown[1] : all[1]] });
+  const zoomTo = (/** @type {number} */ to) => selection.set({ steps: [to >= shown[0] ? shown[0] : all[0], to] });
   const run = picker("Run", (id) => selection.openRun(id));
   const rank = picker("Rank", (value) => selection.set({ rank: Number(value) }));
-  const step = numberBox("Step", (value) => selection.set({ step: value }));
-  const first = numberBox("Zoom from", (value) => zoom(value ?? 0, shown[1]));
-  const last = numberBox("to", (value) => zoom(shown[0], value ?? shown[1]), "Zoom to");
+  const step = numberBox("Step", (value) => selection.set({ step: value === null ? null : within(value) }));
+  const first = numberBox("Zoom from", (value) => zoomFrom(within(value ?? 0)));
+  const last = numberBox("to", (value) => zoomTo(within(value ?? Infinity)), "Zoom to");
   const reset = element("button", { onclick: () => selection.set({ steps: null, ranks: null }) }, "Reset zoom");
   const state = element("span", { class: "muted state" });
   const ofRun = element("div", { class: "toolbar" }, ...[rank, step, first, last].map((one) => one.element), reset);
@@ -76,7 +82,8 @@ export function header(selection, views) {
         ranks.map((one) => [`${one}`, `${one}`]),
         `${selected.rank}`,
       );
-      shown = selected.steps ?? opened.all_steps ?? [0, 0];
+      all = opened.all_steps ?? [0, 0];
+      shown = selected.steps ?? all;
       step.show(selected.step);
       first.show(selected.steps?.[0] ?? null, shown[0]);
       last.show(selected.steps?.[1] ?? null, shown[1]);

@@ -16,7 +16,8 @@ const SPECIALS = Object.entries(SPECIAL_COLOURS);
  * One trace draws everything: z from 0 to 1 is the scale, and each special value has a flat band above it.
  * @param {Cells} cells
  */
-export function colouring({ value, shade, scale }) {
+export function colouring({ value, shade, scale, limits }) {
+  if (limits && limits[0] === limits[1]) shade = shade.map((cells) => cells.map((cell) => (cell === null ? null : 0)));
   const zmax = SPECIALS.length + 1.5;
   const zOf = Object.fromEntries(SPECIALS.map(([name], index) => [name, index + 2]));
   const stops = [
@@ -49,6 +50,7 @@ export function legend({ limits, marks, value, scale }) {
  * @param {Scale} scale
  */
 function scaleKey([low, high], scale) {
+  if (low === high) return key("lowest", `all ${number(low, 3)}`);
   const bar = element("i", { class: "ramp" });
   bar.style.background = `linear-gradient(to right, ${ramp(scale).join(", ")})`;
   const [left, right] =

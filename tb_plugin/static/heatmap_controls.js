@@ -25,7 +25,10 @@ const MANY_RANKS = 32;
 export function heatmapControls(selection) {
   /** @type {import("./api.js").Range} */
   let ranks = [0, 0];
-  const zoom = (/** @type {number} */ a, /** @type {number} */ b) => selection.set({ ranks: a < b ? [a, b] : [b, a] });
+  let highest = 0;
+  const zoomFrom = (/** @type {number} */ from) =>
+    selection.set({ ranks: [from, from <= ranks[1] ? ranks[1] : Math.max(from, highest)] });
+  const zoomTo = (/** @type {number} */ to) => selection.set({ ranks: [to >= ranks[0] ? ranks[0] : 0, to] });
   const axes = picker("Axes", (axes) => selection.set({ axes: /** @type {any} */ (axes) }), { isLabelShown: false });
   const kinds = picker("Kind", (kind) => selection.set({ kind, op: null }));
   const ops = picker("Statistic", (op) => selection.set({ op, statistic: null }));
@@ -34,8 +37,8 @@ export function heatmapControls(selection) {
   const search = searchBox("Filter layers", "Filter layers", (search) => selection.set({ search }));
   const onlyLayer = checkBox("Only the chosen layer", (only) => selection.set({ only }));
   const onlyStep = checkBox("Only the chosen step", (only) => selection.set({ only }));
-  const first = numberBox("Ranks", (value) => zoom(value ?? 0, ranks[1]), "Ranks from");
-  const last = numberBox("to", (value) => zoom(ranks[0], value ?? ranks[1]), "Ranks to");
+  const first = numberBox("Ranks", (value) => zoomFrom(value ?? 0), "Ranks from");
+  const last = numberBox("to", (value) => zoomTo(value ?? highest), "Ranks to");
   const parts = [axes, kinds, ops, scales, folds, first, last, onlyLayer, onlyStep, search];
   return {
     element: element("div", { class: "toolbar" }, ...parts.map((part) => part.element)),
@@ -61,7 +64,8 @@ export function heatmapControls(selection) {
       folds.show(options, `${selected.depth > heatmap.deepest ? UNFOLDED : selected.depth}`);
       folds.element.hidden = !heatmap.deepest;
       search.show(selected.search);
-      ranks = selected.ranks ?? [all[0], all[all.length - 1]];
+      highest = all[all.length - 1];
+      ranks = selected.ranks ?? [all[0], highest];
       first.show(selected.ranks?.[0] ?? null, ranks[0]);
       last.show(selected.ranks?.[1] ?? null, ranks[1]);
       first.element.hidden = last.element.hidden = selected.axes === "layer-step" || all.length < MANY_RANKS;

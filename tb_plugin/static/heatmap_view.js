@@ -6,6 +6,7 @@ import { changeDetector, element } from "./dom.js";
 import { heatmapCells, recordAt } from "./heatmap_cells.js";
 import { heatmapControls } from "./heatmap_controls.js";
 import { layerPreview } from "./layer_preview.js";
+import { stepSpan } from "./step_axis.js";
 import { timeline } from "./timeline.js";
 
 /**
@@ -18,7 +19,10 @@ export function heatmapView(selection) {
   /** @type {{heatmap: import("./api.js").Heatmap, kind: string}} */
   let shown;
   const [controls, strips, preview] = [heatmapControls(selection), timeline(selection), layerPreview(selection)];
-  const grid = cellGrid({ onPick, onZoom, onFold: (...fold) => selection.set(folding(...fold)) }, strips.element);
+  const grid = cellGrid(
+    { onPick, onZoom, isZoomed: () => selection.isZoomed, onFold: (...fold) => selection.set(folding(...fold)) },
+    strips.element,
+  );
   const card = element("section", { class: "card heatmap", "aria-label": "Heatmap" }, grid.element);
   const charts = element("div", { class: "beside" }, card, preview.element);
   const nothing = element("p", { class: "empty" });
@@ -77,6 +81,7 @@ export function heatmapView(selection) {
         ...narrowing(context),
       });
       shown = { heatmap, kind };
+      context = fitted(context, heatmap);
       controls.show(context, heatmap);
       strips.element.hidden = axes === "layer-rank";
       await grid.draw(heatmapCells(context, heatmap, { kind, scale, search }));
@@ -85,6 +90,17 @@ export function heatmapView(selection) {
       await preview.update(context);
     },
   };
+}
+
+/**
+ * An exported slice has the loss of the whole run, and its layers for a few steps only.
+ * @param {import("./index.js").Context} context
+ * @param {import("./api.js").Heatmap} heatmap
+ */
+function fitted(context, { axes, columns: { start, width, count }, is_sampled }) {
+  const isSliver = count > 0 && width * count < (context.range[1] - context.range[0]) / 3;
+  if (context.selected.steps || axes === "layer-rank" || is_sampled || !isSliver) return context;
+  return { ...context, range: stepSpan([start, start + width * count - 1]) };
 }
 
 /**

@@ -28,7 +28,10 @@ export function histogramFigure(selection, height) {
     draw(context, name, histograms) {
       const { columns, step, edges: bounds, counts, damaged } = histograms;
       /** @type {[string, string][]} */
-      const keys = [["density", "share of the values, on a signed log axis"]];
+      const keys = [
+        ["density", "share of values"],
+        ["", "▾ sample, held until the next"],
+      ];
       if (damaged.length) keys.push(["", `damaged at step ${damaged.join(", ")}`]);
       caption({ title: "Histograms", keys, fileName: `${name}-histograms`, rows: () => histogramRows(histograms) });
       let last = 0;
@@ -50,9 +53,20 @@ export function histogramFigure(selection, height) {
           "step %{customdata[0]}: %{customdata[3]:.3~g}% from %{customdata[1]:.3~g} to %{customdata[2]:.3~g}" +
           "<extra></extra>",
       };
+      const sampled = step.filter((one) => one !== null);
+      const samples = {
+        ...{
+          x: sampled,
+          y: sampled.map(() => bounds.length - 1),
+          mode: "markers",
+          hoverinfo: "skip",
+          cliponaxis: false,
+        },
+        marker: { symbol: "triangle-down", size: 6, color: colour("text") },
+      };
       const steps = overSteps(context);
       const yaxis = { ...ticks(bounds), range: [0, bounds.length - 1], showgrid: false };
-      return plot.draw([cells], {
+      return plot.draw([cells, samples], {
         ...steps,
         xaxis: { ...steps.xaxis, showgrid: false },
         yaxis,

@@ -17,12 +17,13 @@ const AROUND = { before: 30, after: 10 };
  * @param {Selection} selection
  */
 export function incidentCard(incident, isOpen, selection) {
-  const { severity, step, message, advice, place, call, effects, evidence, notes } = incident;
+  const { severity, step, found_step, message, advice, place, call, effects, evidence, notes } = incident;
   const lasting = element("span", { class: "muted", "aria-live": "off" });
   const followers = effects.map(({ rule, name, step }) => [
     "Led to",
     `${rule} in ${name || "the model"} at step ${step}`,
   ]);
+  const found = (found_step ?? 0) > step ? [["Found", `at step ${found_step}, whose numbers these are`]] : [];
   const jump = (/** @type {"heatmap" | "layer" | "dumps"} */ view, /** @type {string} */ text) =>
     element("button", { onclick: () => selection.jumpTo(incident, view) }, text);
   const buttons = [
@@ -40,7 +41,7 @@ export function incidentCard(incident, isOpen, selection) {
     element("h2", {}, ...headline(incident), " ", lasting),
     element("p", { class: "cause-text" }, message),
     buttons.length ? element("div", { class: "toolbar" }, ...buttons) : "",
-    facts([...(advice ? [["Advice", advice]] : []), ...notes, ...followers]),
+    facts([...found, ...(advice ? [["Advice", advice]] : []), ...notes, ...followers]),
     evidence.length ? element("details", { open: isOpen }, element("summary", {}, "Evidence"), proof) : "",
   );
   return {

@@ -3,7 +3,6 @@
 import { chartSource } from "./api.js";
 import { element, keyed } from "./dom.js";
 import { lineFigure } from "./figure.js";
-import { dumpOfRun } from "./selection.js";
 import { kindTitle, layerTitle } from "./words.js";
 
 /** @typedef {import("./api.js").Panel} Panel */
@@ -22,10 +21,15 @@ export function layerPreview(selection) {
   const [title, where] = [element("code"), element("p", { class: "muted" })];
   const [hint, stack] = [element("p", { class: "empty" }), element("div")];
   const figures = keyed(stack, () => lineFigure(selection, 104));
-  const open = (/** @type {"layer" | "dumps"} */ view, /** @type {string} */ text) =>
-    element("button", { onclick: () => selection.set({ view, jumps: selection.current.jumps + 1 }) }, text);
-  const inDumps = open("dumps", "Open in Dumps");
-  const buttons = element("div", { class: "toolbar" }, open("layer", "Open in Layer"), inDumps);
+  const onclick = () => selection.set({ view: "layer", jumps: selection.current.jumps + 1 });
+  /** @type {string | null} */
+  let dump = null;
+  const inDumps = element(
+    "button",
+    { onclick: () => selection.set({ view: "dumps", dump, call: null }) },
+    "Open in Dumps",
+  );
+  const buttons = element("div", { class: "toolbar" }, element("button", { onclick }, "Open in Layer"), inDumps);
   const top = element("div", { class: "preview-top" }, element("h2", {}, title), where, buttons);
   return {
     element: element("section", { class: "card figures", "aria-label": "Chosen layer" }, top, hint, stack),
@@ -35,7 +39,8 @@ export function layerPreview(selection) {
       /** @type {Panel[]} */
       const panels = place ? (await source(context, place)).panels : [];
       top.hidden = !place;
-      inDumps.hidden = !dumpOfRun(context, selected.run);
+      dump = run.incidents.first.find(({ call }) => call?.step === step && call.rank === run.rank)?.call?.dump ?? null;
+      inDumps.hidden = !dump;
       title.textContent = layerTitle(place?.layer ?? "");
       where.textContent = `Rank ${run.rank}${step === null ? "" : `, step ${step}`}`;
       hint.textContent = panels.length ? "" : place ? `Rank ${run.rank} has no such layer. ${HINT}` : HINT;

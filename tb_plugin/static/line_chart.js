@@ -139,7 +139,13 @@ function crosses(series, prefix, lane) {
     const height = CROSS_HEIGHTS[state] + lane * CROSS_SPACING * (state === "-Inf" ? 1 : -2);
     return {
       ...{ name: state, x, y: x.map(() => height), yaxis: "y2" },
-      ...{ mode: "markers+text", text: [`${text} `], textposition, textfont: { color: colour("text") } },
+      ...{
+        mode: "markers+text",
+        cliponaxis: false,
+        text: [`${text} `],
+        textposition,
+        textfont: { color: colour("text") },
+      },
       marker: { symbol: "x-thin", size: 5, line: { color, width: 1.2 } },
       hovertemplate: `${text}<extra></extra>`,
     };

@@ -9,10 +9,12 @@ import { colour } from "./theme.js";
 /**
  * @typedef {object} Listeners
  * @property {(range: [number, number] | null) => void} [onZoom] Along x. Null for a double click.
+ * @property {() => boolean} [isZoomed] A click then waits to see whether it is half of a double click.
  * @property {(point: any) => void} [onClick]
  * @property {(point: any, pointer?: MouseEvent) => void} [onHover] Without a point when it ends.
  */
 
+const DOUBLE_CLICK_MS = 300;
 const OPTIONS = { displayModeBar: false, doubleClick: false, showTips: false, showAxisDragHandles: false };
 
 /** @type {any} */
@@ -89,11 +91,21 @@ export class Plot {
   }
 
   #listen() {
-    const { onZoom, onClick, onHover } = this.#listeners;
-    this.element.on("plotly_click", (/** @type {any} */ { points }) => onClick?.(points[0]));
+    const { onZoom, isZoomed, onClick, onHover } = this.#listeners;
+    let [click, doubledAt] = [0, -Infinity];
+    this.element.on("plotly_click", (/** @type {any} */ { points }) => {
+      clearTimeout(click);
+      if (performance.now() - doubledAt < DOUBLE_CLICK_MS) return; // its second click comes after it
+      if (isZoomed?.()) click = setTimeout(() => onClick?.(points[0]), DOUBLE_CLICK_MS);
+      else onClick?.(points[0]);
+    });
     this.element.on("plotly_hover", (/** @type {any} */ { points, event }) => onHover?.(points[0], event));
     this.element.on("plotly_unhover", () => onHover?.(null));
-    this.element.on("plotly_doubleclick", () => onZoom?.(null));
+    this.element.on("plotly_doubleclick", () => {
+      clearTimeout(click);
+      doubledAt = performance.now();
+      onZoom?.(null);
+    });
     this.element.on("plotly_relayout", (/** @type {Record<string, number>} */ change) => {
       if (!("xaxis.range[0]" in change)) return;
       this.#drawn = "";

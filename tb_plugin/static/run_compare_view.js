@@ -1,6 +1,6 @@
 /** Two runs overlaid, and the point where they part. */
 
-import { chartSource, get } from "./api.js";
+import { Refused, chartSource, get } from "./api.js";
 import { picker } from "./controls.js";
 import { changeDetector, element, keyed, notes, statusBanner } from "./dom.js";
 import { lineFigure } from "./figure.js";
@@ -33,6 +33,7 @@ export function runCompareView(selection) {
   const [subjectChanged, verdictChanged] = [changeDetector(), changeDetector()];
   /** @type {Diff | null} */
   let diff = null;
+  let isRefused = false;
   const other = picker("Run B", (id) => selection.set({ otherRun: id || null }));
   const tolerance = picker("Relative tolerance", (rtol) => selection.set({ rtol: rtol || null }));
   const toolbar = element("div", { class: "toolbar" }, other.element, tolerance.element);
@@ -90,8 +91,8 @@ export function runCompareView(selection) {
           ? say("", "Choose run B", "A is the run above. Both are overlaid, with the first step and layer that differ.")
           : say("", "There is only one run here", "Point --logdir at a directory above the output of two runs.");
       }
-      if (subjectChanged(selected.run, entry.id, selected.rtol)) diff = null;
-      if (!diff) say("", "Comparing…", "Every row of both runs is read.");
+      if (subjectChanged(selected.run, entry.id, selected.rtol)) [diff, isRefused] = [null, false];
+      if (!diff && !isRefused) say("", "Comparing…", "Every row of both runs is read.");
       /** @type {import("./api.js").Run} */
       const b = await get("run", { run: entry.id, rank: entry.ranks.find((rank) => rank === run.rank) });
       const ends = [run.all_steps ?? [], b.all_steps ?? []].flat();
@@ -101,9 +102,15 @@ export function runCompareView(selection) {
         { ...context, run: b, selected: { ...selected, run: entry.id } },
       ];
       if (!diff) await draw(sides);
-      const found = (diff = /** @type {Diff} */ (
-        await get("diff", { run: selected.run, other: entry.id, rtol: selected.rtol })
-      ));
+      /** @type {Diff | Refused} */
+      const found = await get("diff", { run: selected.run, other: entry.id, rtol: selected.rtol }).catch((error) => {
+        if (error instanceof Refused) return error;
+        throw error;
+      });
+      isRefused = found instanceof Refused;
+      if (found instanceof Refused)
+        return say("warning", "The runs are overlaid, but cannot be compared", found.message);
+      diff = found;
       if (verdictChanged(found.verdict, found.extent, found.caveats))
         verdict.replaceChildren(...finding(found, selection));
       await draw(sides);
@@ -154,6 +161,7 @@ function growthChart(growth) {
 function finding({ parted, first, places, verdict, extent, caveats }, selection) {
   const [[title, values], ...rest] = verdict;
   const lists = Object.entries(caveats).map(([name, sentences]) => notes(name, sentences));
+  for (const list of lists) if (list) list.open = false;
   const text = [...rest.flat(), ...extent].join(" ");
   if (!parted || !first || !places) return [statusBanner("healthy", title, text), ...lists];
   const { step, rank } = first;

@@ -57,6 +57,10 @@ export class Selection {
   /** @type {(() => void)[]} */
   #listeners = [];
 
+  get isZoomed() {
+    return Boolean(this.current.steps ?? this.current.ranks);
+  }
+
   /** @param {() => void} listener */
   onChange(listener) {
     this.#listeners.push(listener);

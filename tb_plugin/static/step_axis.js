@@ -66,6 +66,7 @@ export function overSteps({ range, run, selected }) {
 export function stepPlot(selection, listeners = {}) {
   return new Plot({
     onZoom: (steps) => selection.set({ steps }),
+    isZoomed: () => selection.isZoomed,
     onClick: ({ x }) => selection.set({ step: Math.max(Math.round(x), 0) }),
     ...listeners,
   });

@@ -34,7 +34,7 @@ export function timeline(selection) {
         row.hidden = !lines[name];
         if (row.hidden) continue;
         const { traces, layout } = lineChart([{ name, line: lines[name] }]);
-        const size = { height: 54, margin: { l: AXIS_WIDTH, r: 0, t: 5, b: 5 } };
+        const size = { height: 58, margin: { l: AXIS_WIDTH, r: 0, t: 8, b: 6 } };
         await plot.draw(traces, {
           ...layout,
           ...size,

@@ -21,7 +21,7 @@ export function verdict(selection) {
   return {
     element: element("section", { class: "verdict", "aria-label": "Verdict" }, findings, caveats),
     update({ run }) {
-      const { incidents, gaps, problems, endings, checked, unchecked } = run;
+      const { incidents, gaps, problems, endings, restarts, checked, unchecked } = run;
       // `last_step` grows with a running job, and a rebuilt alert would be announced again each time.
       const causes = incidents.first.map((incident) => ({ ...incident, last_step: null }));
       if (findingsChanged(incidents.count ? [causes, incidents.count] : noIncident(run))) {
@@ -33,11 +33,12 @@ export function verdict(selection) {
         );
       }
       incidents.first.forEach(({ last_step }, index) => cards[index].lastsUntil(last_step));
-      if (caveatsChanged(gaps, problems, endings, checked, unchecked)) {
+      if (caveatsChanged(gaps, problems, endings, restarts, checked, unchecked)) {
         caveats.replaceChildren(
           notes("Could not be read", problems.first, problems.count),
           notes("Not recorded", gaps.first.map(gapText), gaps.count),
           notes("Did not finish", endings),
+          restarts.length ? element("p", { class: "muted restarts" }, restartText(restarts)) : "",
           coverage(run),
         );
       }
@@ -87,6 +88,15 @@ function coverage({ checked, unchecked }) {
     rules.length ? element("ul", { class: "chips", "aria-label": "Checked" }, ...rules) : element("p", {}, "Nothing."),
     reasons.length ? element("h3", {}, "Not checked") : "",
     reasons.length ? element("ul", { class: "muted", "aria-label": "Not checked" }, ...reasons) : "",
+  );
+}
+
+/** @param {number[]} restarts */
+function restartText(restarts) {
+  const steps = `${restarts.slice(0, 10).join(", ")}${restarts.length > 10 ? ", …" : ""}`;
+  return (
+    `The job was started again at step ${steps}. Steps that were run again replace the earlier ones, and their ` +
+    "incidents: trainermon report --launch shows those."
   );
 }
 

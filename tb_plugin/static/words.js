@@ -77,7 +77,7 @@ export function counted(count, noun) {
 
 /** @param {import("./api.js").RunEntry} run */
 export function runTitle({ id, started_at }) {
-  return `${id} · ${new Date(started_at * 1000).toLocaleString("en-GB", { dateStyle: "medium", timeStyle: "short" })}`;
+  return `${id} · ${new Date(started_at * 1000).toLocaleString("en-GB", { dateStyle: "medium", timeStyle: "medium" })}`;
 }
 
 /** @param {string} name Of a statistic or a logged scalar. */

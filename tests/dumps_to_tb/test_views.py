@@ -97,6 +97,23 @@ def test_zooming_gives_single_steps_and_keeps_the_median_of_the_whole_run(indexe
     assert heatmap["shade"] == [[1, 1, 1, 1]]
 
 
+def test_a_long_fault_is_measured_against_the_steps_before_its_incident(indexed):
+    run = indexed(one_layer([1.0] * 10 + [10.0] * 30))
+    assert heatmap_of(run, incidents=[incident(10)])["shade"] == [[0.5] * 10 + [1] * 30]
+    assert heatmap_of(run, incidents=[incident(2)])["shade"] == [[0] * 10 + [0.5] * 30]
+
+
+def test_a_zoom_between_two_samples_shows_the_earlier(indexed):
+    run = indexed(rows_of(["fc"] * 3, "linear_hook", step=[0, 50, 100], sr=[1, 2, 3]))
+    heatmap = heatmap_of(run, "sr", steps=(60, 85))
+    assert (heatmap["value"], heatmap["step"], heatmap["is_sampled"]) == ([[2]], [[50]], True)
+
+
+def test_the_root_is_found_by_the_name_that_the_page_gives_it(indexed):
+    run = indexed(rows_of([".input", "fc.input"], norm=1))
+    assert layers(heatmap_of(run, search="(model) input")) == [".input"]
+
+
 def test_what_is_recorded_every_50_steps_has_no_holes(indexed):
     heatmap = heatmap_of(indexed(one_layer([1, 2, 3], step=[100, 150, 200])), "norm")
     assert heatmap["columns"] == {"start": 100, "width": 50, "count": 3}

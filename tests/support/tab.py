@@ -108,9 +108,9 @@ class Grid:
         expect(self.tooltip).to_be_visible()
 
     def click(self, name, x):
-        self.page.wait_for_timeout(400)  # or plotly takes two clicks for a double click
         self.hover(name, x)
         self.page.mouse.click(*self.point(name, x))
+        self.page.wait_for_timeout(400)  # until it can no longer become a double click
         self.tab.settle()
 
     def drag(self, name, first, last):

@@ -16,8 +16,8 @@ VIEWS = ("Overview", "Heatmap", "Layer", "Attention", "Dumps", "Compare")
 def test_a_link_restores_the_selection_and_back_returns_to_the_last_view(page, board, write_run):
     norms = {"a&b=c +%.output": range(1, 41), "d.output": range(2, 42)}
     for rank in (0, 1):
-        write_run(board.logdir / "linked", norms, rank=rank)
-    tab = Tab(page, board, "linked")
+        write_run(board.logdir / "by-link", norms, rank=rank)
+    tab = Tab(page, board, "by-link")
     tab.open("Heatmap")
     tab.pick("Rank", "1")
     tab.pick("Scale", "log")
@@ -59,9 +59,10 @@ def test_by_keyboard_and_in_the_dark(page, board):
     for key in ("Tab", "Tab", "Tab", "ArrowDown"):  # past the downloads of the loss and the gradient norm
         page.keyboard.press(key)
     expect(tab.preview.get_by_role("heading", level=2)).to_have_text("fc2.output")
-    tab.enter("Zoom from", 1)
-    tab.enter("Zoom to", 3)
-    assert [row["step"] for row in tab.download(tab.heatmap.legend)] == ["1", "2", "3"] * 2
+    for box, step in (("Zoom to", 1), ("Zoom from", 2), ("Zoom to", 999)):
+        tab.enter(box, step)
+    expect(tab.box("Zoom to")).to_have_value("4")
+    assert [row["step"] for row in tab.download(tab.heatmap.legend)] == ["2", "3", "4"] * 2
 
     light = tab.heatmap.colour_at("fc1.output", 2)
     page.locator("app-header-dark-mode-toggle button").click()
@@ -94,6 +95,8 @@ def test_a_running_job_is_followed_without_losing_zoom_or_selection(page, board)
     grid.drag("fc1.weight", 20, 30)
     page.mouse.dblclick(*grid.point("fc1.weight", 25))
     expect(tab.reset).to_be_disabled()
+    page.wait_for_timeout(400)
+    expect(grid.chosen).to_have_text("fc2.weight")
 
 
 def test_a_name_stays_text_in_every_view_and_download(page, board):
@@ -134,6 +137,19 @@ def test_a_damaged_file_and_a_gap_are_shown_and_hide_nothing_else(page, board, w
     expect(tab.verdict.get_by_text("attention on rank 0, from step 1: <b>out of memory</b>")).to_be_visible()
     expect(tab.verdict).not_to_contain_text("Healthy")
     expect(tab.alerts).to_have_count(0)
+
+
+def test_a_finished_run_tells_at_once_of_a_cut_file_and_of_its_restart(page, board):
+    with Job(board.logdir / "restarted") as job:
+        job.train(3)
+        state = job.monitor.state_dict()
+        job.train(2)
+        job.monitor.load_state_dict(state)
+        job.train(3)
+    path = next((board.logdir / "restarted").glob("*/actv_0-999.csv"))
+    path.write_bytes(path.read_bytes()[:-40])
+    tab = Tab(page, board, "restarted")
+    expect(tab.verdict).to_contain_text(re.compile("actv_0-999.csv.*started again at step 3"))
 
 
 def test_a_lost_connection_is_told_and_heals(page, board, write_run, errors):

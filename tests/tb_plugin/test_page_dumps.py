@@ -55,6 +55,12 @@ def test_from_an_incident_to_the_line_of_code_in_one_click_also_in_an_exported_s
         expect(tab.region("Call")).to_contain_text(re.compile(r"Tensor\.sqrt.*tab\.py:\d+.*NaN or Inf begins here"))
         expect(tab.frame.get_by_role("treeitem", selected=True)).to_contain_text("origin")
         expect(tab.region("Call")).to_contain_text(LINE)
+    tab.open("Heatmap")
+    expect(tab.button("Open in Dumps")).to_be_visible()
+    tab.enter("Step", 2)
+    expect(tab.button("Open in Dumps")).to_be_hidden()
+    tab.open("Dumps")
+    expect(tab.frame.get_by_text("This dump has no step 2.")).to_be_visible()
 
 
 def test_a_dump_opens_on_its_first_nan_and_can_be_walked_and_searched(page, board):

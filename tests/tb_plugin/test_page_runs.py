@@ -243,7 +243,7 @@ def test_attention_by_layer_and_head_over_time(page, board):
     expect(by_head.chosen).to_have_text("1")
 
 
-def test_two_runs_are_overlaid_with_the_point_where_they_part(page, board):
+def test_two_runs_are_overlaid_with_the_point_where_they_part(page, board, errors):
     losses = {}
     for folder, offset in (("pair-a", 100.0), ("pair-same", 100.0), ("pair-b", 100.2)):
         with Job(board.logdir / folder) as job:
@@ -265,3 +265,10 @@ def test_two_runs_are_overlaid_with_the_point_where_they_part(page, board):
     tab.press("Show in A's heatmap")
     expect(tab.heatmap.chosen).to_have_text("root.output")
     expect(tab.box("Step")).to_have_value("6")
+
+    (next((board.logdir / "pair-b").iterdir()) / "update_0-999.csv").write_bytes(b"\xff\xfe not a table\n1,2\n")
+    tab.open("Compare")
+    expect(verdict).to_contain_text(re.compile("cannot be compared.*update_0-999.csv"))
+    expect(loss).to_be_visible()
+    page.goto("about:blank")
+    errors[:] = [error for error in errors if "400" not in error]
