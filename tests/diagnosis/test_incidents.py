@@ -280,8 +280,12 @@ def test_updates_that_round_away_after_the_rate_drops(recording):
 def test_growth_inside_multihead_attention_brings_the_next_sample_forward(recording):
     model = Lambda(lambda self, x: self.attention(x, x, x)[0], attention=nn.MultiheadAttention(16, 2))
     monitor = recording.start(model, optimizer := torch.optim.SGD(model.parameters(), 0.01), {"feature_interval": 1000})
-    for step in range(70):
+    model.attention.in_proj_weight.data[:32] *= 0.4
+    for step in range(90):
         model.attention.in_proj_weight.data[:32] *= 1.05 if step >= 20 else 1
         model(torch.randn(10, 4, 16)).square().mean().backward()
         optimizer.step(), optimizer.zero_grad()
     assert [(i.rule, i.name) for i in monitor.incidents] == [("attention_collapse", "attention")]
+    (incident,) = monitor.incidents
+    first = recording.finish().stats("attention_head", steps=0).iloc[incident.evidence["head"]]
+    assert first.max_logit < 1 and f"they were {first.max_logit:.3g} and {first.entropy:.3g}." in incident.message

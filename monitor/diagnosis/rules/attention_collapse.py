@@ -61,9 +61,9 @@ class AttentionCollapse(Rule[AttentionOptions]):
         options, logit, entropy = self.options, step.dense(_KIND, "max_logit"), step.dense(_KIND, "entropy")
         self._trail.add(step.number, np.log(np.maximum(logit, _ORDINARY_LOGIT)))
         new = np.isnan(first_logit := padded(self._first_logit, len(logit)))
-        self._first_logit = np.where(new, np.maximum(logit, 1), first_logit)
+        self._first_logit = np.where(new, logit, first_logit)
         self._first_entropy = np.where(new, entropy, padded(self._first_entropy, len(logit)))
-        limit = np.maximum(options.max_logit, options.growth * self._first_logit)
+        limit = np.maximum(options.max_logit, options.growth * np.maximum(self._first_logit, 1))
         collapsed = (logit > limit) & (entropy < options.entropy * self._first_entropy)
         collapsed |= self._in_saturated_layer(step, logit, entropy)
         self._lookout.reset(step, _KIND, logit / limit)
@@ -74,8 +74,7 @@ class AttentionCollapse(Rule[AttentionOptions]):
         steps, logits = self._trail.of(slot)
         if logit[slot] > limit[slot]:
             began = onset(steps, logits)[0] if len(steps) else step.number
-            past = f" At step {steps[0] if len(steps) else began:.0f} they were {self._first_logit[slot]:.3g} and "
-            past += f"{self._first_entropy[slot]:.3g}."
+            past = f" At first they were {self._first_logit[slot]:.3g} and {self._first_entropy[slot]:.3g}."
         else:
             began, past = int(steps[0]), " All heads of the layer have been so from the start."
         message = (
