@@ -120,6 +120,7 @@ class Grid:
         self.page.mouse.move(*end, steps=5)
         self.page.mouse.up()
         expect(self.tab.reset).to_be_enabled()
+        self.page.wait_for_timeout(400)  # or plotly takes the next press for a double click
         self.tab.settle()
 
 
