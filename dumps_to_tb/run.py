@@ -26,7 +26,7 @@ from monitor.records.incidents import Incident
 from monitor.records.kinds import HISTOGRAM_PREFIX, kind_of
 from monitor.records.table import Bools, Floats, Ints, Table, object_column
 
-_KEY_ORDER = ("rank", "vpp_stage", "name", "step", "micro_step", "call", "head")
+_KEY_ORDER = ("rank", "pipeline", "vpp_stage", "name", "step", "micro_step", "call", "head")
 
 
 def load_run(path: str | os.PathLike[str], *, run_id: str | None = None, launch: int | str | None = None) -> Run:
@@ -95,7 +95,8 @@ class Run:
         """Columns `rank, vpp_stage, name, step, [micro_step, call, head]`, one for each op, and `shape, dtype`.
 
         Rows are in order of step, rank and execution. `merge_ranks` gives one row for all ranks, and no `rank`:
-        replicas count once, and what each rank computed from its own batch is combined.
+        replicas count once; shards, and what each rank computed from its own batch, are combined. The stages of a
+        pipeline stay apart, in a column `pipeline`.
         """
         table = self._select(known_kind(kind, self._candidates(kind)), names, steps, ranks, merge_ranks)
         return _frame(
@@ -147,11 +148,16 @@ class Run:
                 table = table.take(pd.Index(table.name, dtype=object).isin(names))
             if steps is not None:
                 table = table.take(_among(table.keys["step"], steps))
-            tables.append(table if merge_ranks else _with_rank(table, rank))
+            tables.append(_with_rank(table, rank))
         if not tables:
             return _empty(kind) if merge_ranks else _with_rank(_empty(kind), 0)
         table = by_step(concatenate(tables))
-        return merged(table) if merge_ranks else table
+        if not merge_ranks:
+            return table
+        descriptions = self._files.descriptions
+        needs_weights = kind == "update" and "param_origin" in self.kinds and any(one.shards for one in descriptions)
+        weights = self._select("param_origin", names, steps, ranks, True) if needs_weights else None
+        return merged(table, descriptions, weights)
 
 
 def _integers(argument: str, given: Any) -> list[int]:

@@ -49,7 +49,7 @@ class Session:
     ) -> None:
         self._setup = setup
         self._parts = pytorch.Parts.check(models, optimizers, scaler)
-        self._process = pytorch.describe_process(self._parts.inventory.device, setup.groups)
+        self._process = pytorch.describe_process(self._parts.inventory, setup.groups)
         self._root = output_root(setup.settings)
         for message in self._check(setup.settings):
             warn(f"{message} It may belong to another pipeline stage.")
@@ -59,6 +59,8 @@ class Session:
         first_step = first_step if state is None else state["step"]
         waits = setup.watcher is not None and waits_for_switch()
         self._recorder = Recorder(setup.settings, self._process.rank, first_step, setup.grad_acc_steps, waits)
+        if setup.groups["pipeline"] is None or pytorch.size_of(setup.groups["pipeline"]) > 1:
+            self._recorder.pipeline_stage = self._process.parallel.get("pipeline")
         self._open_launch(first_step, state)
         self._attachment: pytorch.Attachment | None = pytorch.Attachment(
             self._recorder, self._parts, setup.main_grad, self._reload
@@ -163,10 +165,9 @@ class Session:
         may_be_chosen = self._setup.watcher is not None and waits_for_switch()
         if may_be_chosen or self._process.rank in (settings.module_ranks or [self._process.rank]):
             config = settings.model_dump(mode="json", exclude_unset=True)
-            modules = self._parts.inventory.modules
-            description = Description(
-                self._run_id(state), self._launch_id, time.time(), step, self._process, config=config, modules=modules
-            )
+            modules, shards = self._parts.inventory.modules, self._parts.inventory.shards
+            description = Description(self._run_id(state), self._launch_id, time.time(), step, self._process)
+            description = replace(description, config=config, modules=modules, shards=shards)
             self._publisher = Publisher(self._root, settings, description, self._setup.extensions)
             if state:
                 self._publisher.responder.diagnosis.load_state_dict(state["rules"])
@@ -183,8 +184,11 @@ class Session:
         """Returns the unmatched targets that a rank, holding only part of a model, cannot judge."""
         custom = list(map(rule_name, self._setup.extensions.rules))
         check_actions(settings, custom, bool(self._parts.optimizers), self._process.world_size)
+        if settings.skip_on and not self._parts.can_skip:
+            raise InputError("skip_on cannot leave out a step of DeepSpeed, which skips overflows itself. Use stop_on.")
         unmatched = select(settings, self._parts.inventory.modules).unmatched
-        in_pipeline = self._setup.groups["pipeline"] is not None or len(self._parts.inventory.models) > 1
+        in_pipeline = "pipeline" in self._process.parallel or self._setup.groups["pipeline"] is not None
+        in_pipeline |= len(self._parts.inventory.models) > 1
         if unmatched and not (self._process.world_size > 1 and in_pipeline):
             raise InputError("\n".join(unmatched))
         return unmatched

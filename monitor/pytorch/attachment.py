@@ -12,11 +12,11 @@ import torch
 from monitor.config.selection import select
 from monitor.pytorch.forward import ForwardTracker
 from monitor.pytorch.hooks import shield
-from monitor.pytorch.inventory import Inventory
 from monitor.pytorch.measure import fetch_scalar
 from monitor.pytorch.parts import Parts
 from monitor.pytorch.probe import Context, add_row
 from monitor.pytorch.probes import PROBES
+from monitor.pytorch.stacks.pipelining import PipelineWatch
 from monitor.pytorch.stepping import PART, StepTracker
 from monitor.recording.readings import Origin
 from monitor.recording.recorder import Recorder
@@ -34,6 +34,7 @@ class Attachment:
         self._switched_off = 0
         self._steps_seen = 0
         self._rebuild_wanted = False
+        self._pipeline = PipelineWatch(self._join_pipeline, shield(self._end_reduction, partial(recorder.fail, PART)))
         self._steps = StepTracker(recorder, parts.optimizers, self._rebuild, self._between_steps)
         if parts.scaler:
             self._steps.watch_scaler(parts.scaler)
@@ -71,6 +72,7 @@ class Attachment:
 
     def detach(self) -> None:
         self._steps.detach()
+        self._pipeline.detach()
         self._remove_probes()
 
     def _log(self, name: str, value: Any) -> None:
@@ -80,6 +82,15 @@ class Attachment:
         if self._context and self.recorder.active:
             origin = Origin(0, call=self.recorder.micro_steps.next_call(name, self.recorder.step))
             add_row(self.recorder.frame, "adhoc", self._context.read(origin, name, tensor))
+
+    def _join_pipeline(self, stage: Any) -> None:
+        self.recorder.micro_steps.count_model_calls()
+        if stage.group_size > 1:
+            self.recorder.join_pipeline(stage.group_rank)
+
+    def _end_reduction(self) -> None:
+        if self._context and self.recorder.active:
+            self._context.emit("end_reduction")
 
     def _between_steps(self) -> None:
         recorder = self.recorder
@@ -93,10 +104,10 @@ class Attachment:
         changed |= self._context is not None and (recorder.finished or len(recorder.switched_off) != self._switched_off)
         now_and_then = self._steps_seen == 1 or recorder.step % 50 == 0  # lazy modules take shape in place
         if not recorder.finished and (changed or now_and_then or self._parts.inventory.is_outdated()):
-            inventory = Inventory(self._parts.inventory.models)
+            inventory = self._parts.new_inventory()
             if not inventory.same_as(self._parts.inventory):
                 self._parts.inventory, changed = inventory, True
-                recorder.describe(modules=inventory.modules)
+                recorder.describe(modules=inventory.modules, shards=inventory.shards)
         if changed:
             self._rebuild()
 
@@ -129,8 +140,9 @@ class Attachment:
         for probe in (make(context) for make in PROBES):
             if probe.wanted() and probe.part not in recorder.switched_off:
                 context.add(probe)
-        recorder.has_every_gradient = len(context.weights) == len(self._parts.inventory.weights)
+        whole = [w for w in context.weights if not w.home or w.home.is_whole or not w.parameter.requires_grad]
+        recorder.has_every_gradient = len(whole) == len(self._parts.inventory.weights)
         self._steps.use(context)
-        self._forward = ForwardTracker(context)
+        self._forward = ForwardTracker(context, self._pipeline.is_rehearsal)
         self._forward.attach()
         context.emit("attach")

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import time
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from torch.optim import Optimizer
-
 from monitor.pytorch.inventory import Site, Weight
 from monitor.pytorch.measure import Scale
+from monitor.pytorch.parts import AnyOptimizer
+from monitor.pytorch.stacks import is_a
 from monitor.recording.frame import Frame
 from monitor.recording.readings import Origin
 from monitor.recording.recorder import Recorder
@@ -78,7 +78,7 @@ class Visit:
 class Update:
     """One optimizer's step, or a step that the user ended by hand."""
 
-    optimizer: Optimizer | None
+    optimizer: AnyOptimizer | None
     weights: Sequence[Weight]
     """The watched, trainable ones. Those that no optimizer holds go with the step's first update."""
     first: bool
@@ -86,6 +86,16 @@ class Update:
     """What the gradients are still multiplied by."""
     number: int = 0
     """The optimizer's place among the monitored ones, from 1."""
+
+    @cached_property
+    def states(self) -> Mapping[Any, Any]:
+        """By what the optimizer holds. Not for indexing, which would add an entry."""
+        optimizer: Any = self.optimizer
+        owner = optimizer.optim if is_a(optimizer, "ZeroRedundancyOptimizer") else optimizer
+        return owner.state if owner else {}
+
+    def holds(self, weight: Weight) -> bool:
+        return id(weight.held) in self.groups
 
     @cached_property
     def groups(self) -> dict[int, dict[str, Any]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -29,7 +30,8 @@ class _Calls(threading.local):
 
 
 class ForwardTracker:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, is_rehearsal: Callable[[], bool]) -> None:
+        self._is_rehearsal = is_rehearsal
         self.saw_training = False
         self._first_step: int | None = None
         self._context = context
@@ -114,7 +116,7 @@ class ForwardTracker:
                 visit.forward.seen.clear()
 
     def _start(self, site: Site) -> Forward | None:
-        if not (torch.is_grad_enabled() or inside_custom_function()):
+        if not (torch.is_grad_enabled() or inside_custom_function()) or self._is_rehearsal():
             return None
         self._context.backward.running = False  # a backward that raised never ended
         self._recorder.begin()

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from torch import Tensor
-from torch.optim import Optimizer
 
+from monitor.pytorch.parts import AnyOptimizer
+from monitor.pytorch.stacks import StackOptimizer
 from monitor.recording.frame import Frame
 from monitor.recording.recorder import Recorder
 
@@ -17,7 +18,7 @@ class Gate:
         self._hidden: dict[int, dict[Tensor, Tensor]] = {}
         self.stopping = False
 
-    def guard(self, optimizer: Optimizer | None, preview: Callable[[], Frame]) -> None:
+    def guard(self, optimizer: AnyOptimizer | None, preview: Callable[[], Frame]) -> None:
         """Before the update; with a closure, after each backward in it. `preview` gives the gradients' rows."""
         settings = self._recorder.settings
         if not (settings.stop_on or settings.skip_on):
@@ -27,14 +28,16 @@ class Gate:
             self.stopping |= action == "stop"
             if action is None:
                 return
-        if optimizer is not None:
+        if isinstance(optimizer, StackOptimizer):
+            self._hidden[id(optimizer)], optimizer.passes_over = {}, True
+        elif optimizer is not None:
             hidden = self._hidden.setdefault(id(optimizer), {})
             for group in optimizer.param_groups:
                 for parameter in group["params"]:
                     if parameter.grad is not None:
                         hidden[parameter], parameter.grad = parameter.grad, None
 
-    def release(self, optimizer: Optimizer) -> bool:
+    def release(self, optimizer: AnyOptimizer) -> bool:
         """Gives the gradients back. True if the update was skipped."""
         hidden = self._hidden.pop(id(optimizer), None)
         for parameter, gradient in (hidden or {}).items():

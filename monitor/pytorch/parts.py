@@ -12,13 +12,16 @@ from torch.optim import Optimizer
 
 from monitor.messages import InputError, warn
 from monitor.pytorch.inventory import Inventory
+from monitor.pytorch.stacks import StackOptimizer, engine_optimizers, find_homes, is_a, own_optimizer
+
+AnyOptimizer = Optimizer | StackOptimizer
 
 
 @dataclass
 class Parts:
     inventory: Inventory
     """Replaced when the model changes."""
-    optimizers: list[Optimizer]
+    optimizers: list[AnyOptimizer]
     scaler: GradScaler | None
 
     @classmethod
@@ -26,11 +29,19 @@ class Parts:
         check_models(models)
         if scaler is not None and not isinstance(scaler, GradScaler):
             raise InputError(f"scaler= takes a torch.amp.GradScaler, not a {type(scaler).__name__}.")
-        inventory, real = Inventory(models), list(dict.fromkeys(map(_real_optimizer, optimizers)))
-        own = {id(weight.parameter) for weight in inventory.weights}
-        if any(own.isdisjoint(parameter_ids(optimizer)) for optimizer in real):
+        real: list[AnyOptimizer] = [*engine_optimizers(models)] or _real_optimizers(optimizers)
+        inventory = Inventory(models, find_homes(models, real))
+        own = {id(weight.held) for weight in inventory.weights}
+        if any((held := parameter_ids(optimizer)) and own.isdisjoint(held) for optimizer in real):
             warn("An optimizer holds none of the model's parameters, so its state is not recorded.")
         return cls(inventory, real, scaler if scaler is not None and scaler.is_enabled() else None)
+
+    @property
+    def can_skip(self) -> bool:
+        return all(one.can_skip for one in self.optimizers if isinstance(one, StackOptimizer))
+
+    def new_inventory(self) -> Inventory:
+        return Inventory(self.inventory.models, find_homes(self.inventory.models, self.optimizers))
 
 
 def check_models(models: Sequence[Any]) -> None:
@@ -44,15 +55,21 @@ def has_closure(args: Sequence[Any], kwargs: dict[str, Any] | None) -> bool:
     return any(map(callable, (*args[1:], (kwargs or {}).get("closure"))))
 
 
-def parameter_ids(optimizer: Optimizer) -> list[int]:
+def parameter_ids(optimizer: AnyOptimizer) -> list[int]:
     return [id(parameter) for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def _real_optimizer(optimizer: Any) -> Optimizer:
+def _real_optimizers(given: Sequence[Any]) -> list[AnyOptimizer]:
+    distinct = {id(inner): inner for inner in map(_unwrapped, given)}
+    return [own_optimizer(inner) or inner for inner in distinct.values()]
+
+
+def _unwrapped(optimizer: Any) -> Any:
     """Looks through wrappers that keep the optimizer as `.optimizer`."""
     inner = optimizer
     for _ in range(4):
-        if isinstance(inner, Optimizer) and "_optimizer_step_pre_hooks" in vars(inner):
+        is_torchs = isinstance(inner, Optimizer) and "_optimizer_step_pre_hooks" in vars(inner)
+        if is_torchs or is_a(inner, "MegatronOptimizer", "DeepSpeedOptimizer"):
             return inner
         inner = getattr(inner, "optimizer", None)
     raise InputError(

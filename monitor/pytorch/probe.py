@@ -17,6 +17,7 @@ from monitor.pytorch.events import Update, Visit
 from monitor.pytorch.hooks import Hook, shield
 from monitor.pytorch.inventory import Inventory, Site, Weight
 from monitor.pytorch.measure import Meter, Scale
+from monitor.pytorch.stacks import is_a
 from monitor.recording.frame import Frame
 from monitor.recording.readings import Origin, Row, many
 from monitor.recording.recorder import Recorder
@@ -65,6 +66,9 @@ class Probe:
     def start_backward(self) -> None: ...
 
     def end_backward(self) -> None: ...
+
+    def end_reduction(self) -> None:
+        """A pipeline has changed the gradients after its last backward."""
 
     def before_update(self, update: Update) -> None: ...
 
@@ -119,11 +123,19 @@ class Context:
             shield(probe.end_forward, lambda _: None)()
 
     def gradient_of(self, weight: Weight) -> Tensor | None:
+        if weight.home:
+            return weight.home.gradient() if weight.home.held is not None else None
         main_grad = self.main_gradient_of(weight)
         return weight.parameter.grad if main_grad is None else main_grad
 
     def main_gradient_of(self, weight: Weight) -> Tensor | None:
-        return None if self._main_grad is False else getattr(weight.parameter, "main_grad", None)
+        return None if self._main_grad is False or weight.home else getattr(weight.parameter, "main_grad", None)
+
+    def read_values(self, weights: Sequence[Weight], histogram: bool = False) -> dict[Weight, Row]:
+        found = {weight: values for weight in weights if (values := weight.values) is not None}
+        if len(found) < len(weights):
+            self.recorder.notice("weights that are swapped out", "Their values are not in memory at the step.")
+        return self.read_each(list(found), list(found.values()), histogram=histogram)
 
     def wants_histograms(self) -> bool:
         return self.recorder.features_due and self.recorder.features.histograms
@@ -149,10 +161,13 @@ class Context:
         return {weight: row for weight, row in zip(weights, rows, strict=True) if row.reading}
 
     def _unreadable(self, tensor: Tensor) -> None:
-        self.recorder.notice(
-            f"{type(tensor).__name__} of {tensor.dtype} on {tensor.device.type}",
-            "Such a tensor is sharded, packed or holds no data, so its elements cannot be read.",
-        )
+        if is_a(tensor, "DTensor"):
+            self.recorder.notice("DTensors that are partial sums", "Their values take communication to know.")
+        else:
+            self.recorder.notice(
+                f"{type(tensor).__name__} of {tensor.dtype} on {tensor.device.type}",
+                "Such a tensor is wrapped, packed or holds no data, so its elements cannot be read.",
+            )
 
 
 def add_rows(frame: Frame, kind: str, rows: Collection[Row]) -> None:

@@ -15,9 +15,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from monitor.pytorch.inventory import Inventory
+from monitor.pytorch.stacks import coordinates
+from monitor.pytorch.stacks.dtensor import tensor_coordinates
 from monitor.records.description import Process
 
-_LIBRARIES = ("trainermon", "numpy", "numba", "transformers", "torch_npu")
+_LIBRARIES = ("trainermon", "numpy", "numba", "transformers", "torch_npu", "deepspeed", "megatron-core")
 _launches = itertools.count()
 
 
@@ -34,21 +37,27 @@ def group_rank() -> int | None:
     return dist.get_rank() if is_distributed() else None
 
 
+def size_of(group: Any) -> int:
+    return dist.get_world_size(group) if group is not None and is_distributed() else 1
+
+
 def own_rank() -> int:
     return dist.get_rank() if is_distributed() else _from_environment("RANK", 0)
 
 
-def describe_process(device: torch.device, groups: Mapping[str, Any]) -> Process:
+def describe_process(inventory: Inventory, groups: Mapping[str, Any]) -> Process:
     versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
     for library in _LIBRARIES:
         with suppress(metadata.PackageNotFoundError):
             versions[library] = metadata.version(library)
     if is_distributed():
         world_size = dist.get_world_size()
-        parallel = {name: dist.get_rank(group) for name, group in groups.items() if group is not None}
+        named = {name: group for name, group in groups.items() if group is not None}
+        parallel = coordinates(inventory.models) | {name: dist.get_rank(group) for name, group in named.items()}
+        parallel |= tensor_coordinates(named["tensor"]) if "tensor" in named else {}
     else:
         world_size, parallel = _from_environment("WORLD_SIZE", 1), {}
-    return Process(own_rank(), world_size, socket.gethostname(), str(device), parallel, versions)
+    return Process(own_rank(), world_size, socket.gethostname(), str(inventory.device), parallel, versions)
 
 
 def shared_launch_id() -> str:

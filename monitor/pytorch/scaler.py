@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from monitor.pytorch.hooks import Hook
 from monitor.pytorch.measure import Scale, fetch_scalar
+from monitor.pytorch.wrapped import Wrapped
 from monitor.recording.frame import Scalar
 
 
@@ -30,33 +31,11 @@ def calling_scaler() -> GradScaler | None:
     return None
 
 
-class _Wrapped:
-    def __init__(self, scaler: GradScaler, name: str, before: Hook, after: Hook) -> None:
-        self._scaler, self._name = scaler, name
-        self._replaced = vars(scaler).get(name)
-        self._method = getattr(scaler, name)
-        self._hooks: tuple[Hook, Hook] | None = (before, after)
-        setattr(scaler, name, self)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        hooks = self._hooks
-        if hooks:
-            hooks[0]()
-        result = self._method(*args, **kwargs)
-        if hooks:
-            hooks[1](args[0] if args else kwargs.get("optimizer"))
-        return result
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of the scaler gets its own plain method."""
-        return partial, (getattr(type(self._scaler), self._name), self._scaler)
-
-    def remove(self) -> None:
-        self._hooks = None  # someone may have wrapped this in turn
-        if vars(self._scaler).get(self._name) is self:
-            delattr(self._scaler, self._name)
-            if self._replaced is not None:
-                setattr(self._scaler, self._name, self._replaced)
+def _between(before: Hook, after: Hook, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    before()
+    result = method(*args, **kwargs)
+    after(args[0] if args else kwargs.get("optimizer"))
+    return result
 
 
 class ScalerWatch:
@@ -66,8 +45,8 @@ class ScalerWatch:
         self._on_skip = on_skip
         self._called = False
         self._wrapped = [
-            _Wrapped(scaler, "step", guard(self._before_step), guard(self._after_step)),
-            _Wrapped(scaler, "update", guard(self._before_update), lambda _: None),
+            Wrapped(scaler, "step", partial(_between, guard(self._before_step), guard(self._after_step))),
+            Wrapped(scaler, "update", partial(_between, guard(self._before_update), lambda _: None)),
         ]
 
     def detach(self) -> None:

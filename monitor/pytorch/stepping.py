@@ -8,17 +8,17 @@ from functools import partial
 from typing import Any
 
 from torch.amp.grad_scaler import GradScaler
-from torch.optim import Optimizer
 
 from monitor.messages import logger
 from monitor.pytorch.events import Update
 from monitor.pytorch.gate import Gate
 from monitor.pytorch.hooks import Hook, shield, untraced
 from monitor.pytorch.inventory import Weight
-from monitor.pytorch.measure import fetch_scalar
-from monitor.pytorch.parts import has_closure, parameter_ids
+from monitor.pytorch.measure import Scale, fetch_scalar
+from monitor.pytorch.parts import AnyOptimizer, has_closure, parameter_ids
 from monitor.pytorch.probe import Context
 from monitor.pytorch.scaler import ScalerWatch, calling_scaler
+from monitor.pytorch.stacks import StackOptimizer
 from monitor.recording.frame import Frame
 from monitor.recording.recorder import Recorder
 from monitor.recording.responder import TrainingStopped
@@ -28,7 +28,7 @@ PART = "optimizer steps"
 _SCALED_KINDS = ("actv_grad", "histogram_actv_grad", "grad_unreduced")
 
 
-def _step_depth(optimizer: Optimizer) -> int:
+def _step_depth(optimizer: AnyOptimizer) -> int:
     """How many of the optimizer's `step` calls are open: a subclass that calls its parent's runs the hooks twice."""
     depth, frame = 0, sys._getframe(1)
     while frame := frame.f_back:  # type: ignore[assignment]
@@ -41,14 +41,14 @@ class StepTracker:
     """Outlives changes of config and model, so that steps are counted while nothing is recorded."""
 
     def __init__(
-        self, recorder: Recorder, optimizers: Sequence[Optimizer], rebuild: Callable[[], None], after_step: Hook
+        self, recorder: Recorder, optimizers: Sequence[AnyOptimizer], rebuild: Callable[[], None], after_step: Hook
     ) -> None:
         self._recorder = recorder
         self._optimizers = {id(optimizer): optimizer for optimizer in optimizers}
         self._rebuild = rebuild
         self._after_step = after_step
         self._context: Context | None = None
-        self._weights: dict[int, Weight] = {}
+        self._weights: list[Weight] = []
         self._scaler: ScalerWatch | None = None
         self._open: dict[int, tuple[Update, int]] = {}
         """The optimizers that are inside `step`, and how deep."""
@@ -58,20 +58,20 @@ class StepTracker:
         self._has_new_gradients = False
         self._gate = Gate(recorder)
         self._stopped_by: Incident | None = None
-        self._handles = [
-            handle
-            for optimizer in optimizers
-            for handle in (
-                optimizer.register_step_pre_hook(self._guard(self._before_step)),
-                optimizer.register_step_post_hook(self._guard(self._after_optimizer_step)),
-            )
-        ]
+        self._stacks = [optimizer for optimizer in optimizers if isinstance(optimizer, StackOptimizer)]
+        self._handles: list[Any] = []
+        before, after = self._guard(self._before_step), self._guard(self._after_optimizer_step)
+        for optimizer in optimizers:
+            if isinstance(optimizer, StackOptimizer):
+                self._handles.append(optimizer.watch(before, after))
+            else:
+                self._handles += (optimizer.register_step_pre_hook(before), optimizer.register_step_post_hook(after))
 
     def use(self, context: Context | None) -> None:
         self._context = context
-        self._weights = {id(weight.parameter): weight for weight in context.weights} if context else {}
+        self._weights = [w for w in context.weights if not w.home or w.home.elements] if context else []
         if context:
-            context.backward.read_scale = lambda: self._scaler.scale() if self._scaler else None
+            context.backward.read_scale = self._loss_scale
             context.backward.on_end = self._after_backward
 
     def watch_scaler(self, scaler: GradScaler) -> None:
@@ -106,6 +106,9 @@ class StepTracker:
         if incident:
             raise TrainingStopped(incident)
 
+    def _loss_scale(self) -> Scale | None:
+        return self._scaler.scale() if self._scaler else self._stacks[0].loss_scale() if self._stacks else None
+
     def _guard(self, callback: Callable[..., None]) -> Hook:
         shielded = shield(callback, partial(self._recorder.fail, PART))
 
@@ -129,13 +132,15 @@ class StepTracker:
         if self._context and self._recorder.active:
             self._context.emit(event, *args)
 
-    def _before_step(self, optimizer: Optimizer, args: Any = (), kwargs: Any = None) -> None:
+    def _before_step(self, optimizer: AnyOptimizer, args: Any = (), kwargs: Any = None) -> None:
         key = id(optimizer)
         if key not in self._optimizers:  # a shallow copy shares the hooks
             return
         if key in self._open and (depth := _step_depth(optimizer)) > 1:
             self._open[key] = (self._open[key][0], depth)
             return
+        if isinstance(optimizer, StackOptimizer):
+            optimizer.read_groups()
         unknown_scaler = None if self._scaler else calling_scaler()
         if unknown_scaler:
             self._adopt(unknown_scaler)
@@ -150,27 +155,28 @@ class StepTracker:
             self._has_new_gradients = False
             self._screen(update)
 
-    def _start_update(self, optimizer: Optimizer | None) -> Update:
+    def _start_update(self, optimizer: AnyOptimizer | None) -> Update:
         self._recorder.note_training()
         first = not self._stepped
         weights = self._weights_of(optimizer, first) if self._recorder.active else []
         # A fused optimizer is handed gradients that are still scaled, and the scale.
         scale = getattr(optimizer, "grad_scale", None) if self._scaler else None
+        scale = optimizer.loss_scale() if isinstance(optimizer, StackOptimizer) else scale
         number = list(self._optimizers).index(id(optimizer)) + 1 if optimizer else 0
         update = Update(optimizer, weights, first, 1.0 if scale is None else scale, number)
         self._updated.update(weights)
         self._emit("before_update", update)
         return update
 
-    def _weights_of(self, optimizer: Optimizer | None, first: bool) -> list[Weight]:
+    def _weights_of(self, optimizer: AnyOptimizer | None, first: bool) -> list[Weight]:
         if optimizer is None or len(self._optimizers) == 1:
-            chosen = list(self._weights.values())
+            chosen = self._weights
         else:
-            own = parameter_ids(optimizer)
+            order = {key: place for place, key in enumerate(parameter_ids(optimizer))}
+            chosen = sorted((w for w in self._weights if id(w.held) in order), key=lambda w: order[id(w.held)])
             if first:
                 held = {key for other in self._optimizers.values() for key in parameter_ids(other)}
-                own += [key for key in self._weights if key not in held]
-            chosen = [self._weights[key] for key in own if key in self._weights]
+                chosen += [weight for weight in self._weights if id(weight.held) not in held]
         return [weight for weight in chosen if weight not in self._updated and weight.trainable]
 
     def _after_backward(self) -> None:
@@ -181,7 +187,7 @@ class StepTracker:
             self._emit("gradients_ready", update)
             self._screen(update)
 
-    def _after_optimizer_step(self, optimizer: Optimizer, _args: Any = None, _kwargs: Any = None) -> None:
+    def _after_optimizer_step(self, optimizer: AnyOptimizer, _args: Any = None, _kwargs: Any = None) -> None:
         key = id(optimizer)
         if key not in self._open:
             return
@@ -200,7 +206,7 @@ class StepTracker:
         else:
             self._recorder.seal()
 
-    def _log_settings(self, optimizer: Optimizer, skipped: bool) -> None:
+    def _log_settings(self, optimizer: AnyOptimizer, skipped: bool) -> None:
         scalars = self._recorder.frame.noticed_scalars
         groups = [(other, group) for other in self._optimizers.values() for group in other.param_groups]
         for index, (owner, group) in enumerate(groups):
@@ -208,6 +214,11 @@ class StepTracker:
                 scalars[f"lr/{index}" if index else "lr"].append(fetch_scalar(group["lr"]))
         if skipped:
             scalars["skipped"].append(1.0)
+        elif isinstance(optimizer, StackOptimizer):
+            if optimizer.overflowed() or optimizer.loss_scale() is not None:
+                scalars["skipped"].append(float(optimizer.overflowed()))
+            if len(self._optimizers) == 1 and (norm := optimizer.gradient_norm()) is not None:
+                scalars["grad_norm"].append(fetch_scalar(norm))
         elif self._scaler:
             scalars["skipped"].append(self._scaler.overflowed(optimizer))
 

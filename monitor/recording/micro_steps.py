@@ -16,6 +16,9 @@ class MicroSteps:
         self._by_model_call = declared is not None and declared > 1
         self.reset()
 
+    def count_model_calls(self) -> None:
+        self._by_model_call = True
+
     def reset(self) -> None:
         self.current = 0
         self._finished = False

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +39,8 @@ class Recorder:
         self.frame = Frame()
         self.micro_steps = MicroSteps(grad_acc_steps)
         self.has_every_gradient = False
+        self.pipeline_stage: int | None = None
+        """Where other ranks hold other layers."""
         self.active = False
         """Whether hooks should record now."""
         self.features_due = False
@@ -164,6 +167,8 @@ class Recorder:
         self.frame = self._latest_forward = Frame()
         self.micro_steps.reset()
         self._reschedule(self._start_step)
+        if self.pipeline_stage is not None:
+            self.join_pipeline(self.pipeline_stage)
 
     def stop(self) -> None:
         self.publisher = None
@@ -184,6 +189,12 @@ class Recorder:
     def describe(self, **changes: Any) -> None:
         if self.publisher and self.publisher.launch:
             self.publisher.launch.describe(**changes)
+
+    def join_pipeline(self, stage: int) -> None:
+        self.pipeline_stage = stage
+        if self.publisher and self.publisher.launch:
+            process = self.publisher.launch.description.process
+            self.describe(process=replace(process, parallel=process.parallel | {"pipeline": stage}))
 
     def write_once(self, part: str, write: Callable[[Path], object]) -> None:
         if self.publisher and self.publisher.launch:
@@ -214,7 +225,8 @@ class Recorder:
             left_out = frozenset(
                 () if self._schedule.has_features(self.step) else filter(self._waits_for_features, kinds)
             )
-            self.publisher.hold(ClosedStep(self.step, frames, time.time(), left_out, self.has_every_gradient))
+            is_whole = self.has_every_gradient and self.pipeline_stage is None
+            self.publisher.hold(ClosedStep(self.step, frames, time.time(), left_out, is_whole))
             self._schedule.count(self.step)
 
     def _waits_for_features(self, kind: str) -> bool:

@@ -23,6 +23,17 @@ class ModuleInfo:
 
 
 @dataclass(frozen=True)
+class Shard:
+    """The part of a parameter that a rank's rows describe: its values, reduced gradient, update and optimizer state."""
+
+    vpp_stage: int
+    name: str
+    part: str
+    """Ranks with the same text hold the same elements."""
+    elements: int
+
+
+@dataclass(frozen=True)
 class Gap:
     """Something that should have been recorded and was not."""
 
@@ -40,7 +51,8 @@ class Process:
     host: str = ""
     device: str = ""
     parallel: dict[str, int] = field(default_factory=dict)
-    """This rank's place in each process group that the user named."""
+    """Its place in `data`, `tensor`, `pipeline` and `expert` parallelism, where known. `tensor_group` is the lowest of
+    the ranks that share its batch."""
     versions: dict[str, str] = field(default_factory=dict)
 
 
@@ -64,6 +76,7 @@ class Description:
     """False while the job runs, and after it was killed."""
     failure: str | None = None
     """The exception that ended the job, where one did."""
+    shards: list[Shard] = field(default_factory=list)
 
 
 def write_description(directory: Path, description: Description) -> None:

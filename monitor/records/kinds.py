@@ -70,6 +70,13 @@ def is_optimizer_state(name: str) -> bool:
     return kind_of(name) is _OPTIMIZER_STATE
 
 
+def describes_parameters(name: str) -> bool:
+    """Whether its rows are of parameters, and so of this rank's part of those that are sharded."""
+    name = name.removeprefix(HISTOGRAM_PREFIX)
+    own = ("grad_reduced", "grad_carried", "param_origin", "param_updated", "update", "other")
+    return name in own or name.startswith("adam_") or is_optimizer_state(name)
+
+
 def optimizer_state_kind(key: object) -> str:
     """The optimizer's own key, changed only where it would be unsafe in a file name or is taken."""
     name = re.sub(r"\W", "_", str(key), flags=re.ASCII)[:80]

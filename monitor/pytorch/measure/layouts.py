@@ -3,13 +3,24 @@
 from __future__ import annotations
 
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
 
 
+def local(tensor: Tensor) -> Tensor:
+    """This rank's elements of a DTensor, unless it is a partial sum; or the result of a collective."""
+    if type(tensor) is Tensor:
+        return tensor
+    wrapper: Any = tensor
+    if hasattr(wrapper, "_local_tensor") and not any(placement.is_partial() for placement in wrapper.placements):
+        return local(wrapper._local_tensor)
+    return wrapper.trigger_wait() if type(wrapper).__name__ == "AsyncCollectiveTensor" else tensor
+
+
 def readable(tensor: Tensor) -> bool:
-    """False for a wrapper (such as a sharded tensor), a placeholder, and a tensor whose memory was freed."""
+    """False for a wrapper (such as a DTensor), a placeholder, and a tensor whose memory was freed."""
     if tensor.is_nested:
         return True
     if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__ or tensor.is_meta:

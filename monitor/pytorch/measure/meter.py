@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from monitor.pytorch.measure import portable
-from monitor.pytorch.measure.layouts import is_dense, readable, stored_elements
+from monitor.pytorch.measure.layouts import is_dense, local, readable, stored_elements
 from monitor.pytorch.measure.transfer import DevicePage, fetch
 from monitor.recording.readings import EMPTY_TENSOR, PAGE_ROWS, Derived, HostPage, Pending, Reading, Ready, many
 from monitor.records.histogram import LAST_BIN
@@ -105,7 +105,7 @@ class Meter:
 
     def count_bins(self, tensor: Tensor, scale: Scale = 1.0) -> Pending:
         """For a tensor that `measure` could read."""
-        values, _, implicit = stored_elements(tensor)
+        values, _, implicit = stored_elements(local(tensor))
         counts: Pending
         if not values.numel():
             counts = Ready(np.zeros(2 * LAST_BIN + 1, np.int64))
@@ -161,6 +161,7 @@ class Meter:
         return page
 
     def _measure_any(self, tensor: Tensor, scale: Scale) -> Reading | None:
+        tensor = local(tensor)
         if not readable(tensor):
             self._on_unreadable(tensor)
             return None

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from monitor.pytorch.measure.layouts import local
 from monitor.recording.frame import Scalar
 from monitor.recording.readings import Pending, Ready
 
@@ -37,7 +38,7 @@ def fetch(tensor: Tensor) -> Pending:
 def fetch_scalar(value: Any) -> Scalar:
     if not isinstance(value, Tensor):
         return float(value)
-    value = value.detach()
+    value = local(value).detach()
     return float(value) if value.is_cpu else fetch(value.to(torch.float32, copy=True))
 
 

@@ -8,6 +8,7 @@ from monitor.pytorch.probes.experts import ExpertLoad
 from monitor.pytorch.probes.gradients import Gradients
 from monitor.pytorch.probes.loss import ModelLoss
 from monitor.pytorch.probes.optimizer_state import AdamRatio, MomentumAgreement, OptimizerState
+from monitor.pytorch.probes.own_gradients import OwnGradients
 from monitor.pytorch.probes.parameters import Buffers, Parameters
 from monitor.pytorch.probes.replay import Replay
 from monitor.pytorch.probes.routers import Routers
@@ -24,6 +25,7 @@ PROBES: tuple[type[Probe], ...] = (
     ModuleStructure,
     CallStacks,
     Gradients,
+    OwnGradients,
     CarriedGradients,
     MomentumAgreement,
     Spectrum,

@@ -10,7 +10,13 @@ from torch import Tensor
 from monitor.pytorch.events import Update
 from monitor.pytorch.inventory import Weight
 from monitor.pytorch.probe import Context, Probe, add_rows
+from monitor.pytorch.stacks import is_a
 from monitor.recording.readings import Row
+
+
+def _keeps_grad(weight: Weight) -> bool:
+    """Flat buffers are moved about before a backward, and a stack's optimizer clears its own."""
+    return weight.home is None or is_a(weight.parameter, "DTensor")
 
 
 class CarriedGradients(Probe):
@@ -49,7 +55,7 @@ class CarriedGradients(Probe):
     def after_update(self, update: Update) -> None:
         if update.optimizer is None:
             return
-        held = [weight for weight in update.weights if id(weight.parameter) in update.groups]
+        held = [weight for weight in update.weights if update.holds(weight) and _keeps_grad(weight)]
         if self._rows:
             rows = {weight: self._rows.pop(weight) for weight in held if weight in self._rows}
             add_rows(self.recorder.frame, "grad_carried", [r for w, r in rows.items() if w.parameter.grad is not None])

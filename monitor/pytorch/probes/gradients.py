@@ -48,8 +48,9 @@ class Gradients(Probe):
         super().__init__(context)
         self._tracks = {weight: _Track(weight) for weight in context.weights}
         self.tracks_by_id = {id(track): track for track in self._tracks.values()}
-        self._unhooked = list(self._tracks.values())
-        self._unsplit = list(self._tracks.values()) if self.features.gradients_by_micro_step else []
+        self._unhooked = [track for weight, track in self._tracks.items() if not weight.home]
+        self._unsplit = list(self._unhooked) if self.features.gradients_by_micro_step else []
+        self._at_home = [track for w, track in self._tracks.items() if w.home and w.home.is_reduced_in_backward]
         self._changed: dict[_Track, bool] = {}
         """Since the last reading, and whether that reading will serve as the local gradient too."""
         self._arrival_order: dict[_Track, None] = {}
@@ -82,8 +83,12 @@ class Gradients(Probe):
 
     def end_backward(self) -> None:
         self._read_changed(self.context.backward.scale)
+        self._read_reduced(self._at_home, self.context.backward.scale)
         for track in self._tracks.values():
             track.arriving = None
+
+    def end_reduction(self) -> None:
+        self._read_reduced(self._tracks.values(), self.context.backward.scale)
 
     def before_update(self, update: Update) -> None:
         self._read_changed(self.context.backward.scale)  # an optimizer may step inside the backward
@@ -100,7 +105,7 @@ class Gradients(Probe):
         self._read_reduced(unread, update.gradient_scale)
 
     def preview(self, update: Update, frame: Frame) -> None:
-        held = [weight for weight in update.weights if id(weight.parameter) in update.groups or not update.groups]
+        held = [weight for weight in update.weights if update.holds(weight) or not update.groups]
         tracks = [self._tracks[weight] for weight in held]
         frame.rows["grad_unreduced"] += [track.local for track in reversed(tracks) if track.local]
         frame.rows["grad_reduced"] += [track.reduced for track in tracks if track.reduced]
@@ -117,7 +122,7 @@ class Gradients(Probe):
 
     def end_step(self) -> None:
         """Drops what a later backward left on parameters that had stepped already."""
-        for track in self._arrival_order:
+        for track in (*self._arrival_order, *self._at_home):
             track.local = track.reduced = track.share = None
         self._arrival_order.clear()
 
@@ -185,6 +190,8 @@ class Gradients(Probe):
     def _read_reduced(self, tracks: Iterable[_Track], scale: Scale) -> None:
         context = self.context
         found = {t.weight: gradient for t in tracks if (gradient := context.gradient_of(t.weight)) is not None}
+        if not found:
+            return
         rows = context.read_each(list(found), list(found.values()), scale, context.wants_histograms())
         for weight, row in rows.items():
             self._tracks[weight].reduced = row

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from monitor.pytorch.events import Visit
 from monitor.pytorch.inventory import Site
-from monitor.pytorch.measure import fetch_scalar, readable
+from monitor.pytorch.measure import fetch_scalar, local, readable
 from monitor.pytorch.probe import Probe
 
 
@@ -21,5 +21,5 @@ class ModelLoss(Probe):
 
     def leave(self, visit: Visit, output: Any) -> None:
         loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
-        if isinstance(loss, Tensor) and loss.numel() == 1 and loss.is_floating_point() and readable(loss):
+        if isinstance(loss, Tensor) and loss.numel() == 1 and loss.is_floating_point() and readable(local(loss)):
             visit.forward.frame.noticed_scalars["loss"].append(fetch_scalar(loss))

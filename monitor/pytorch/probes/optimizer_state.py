@@ -22,9 +22,14 @@ _kind = cache(optimizer_state_kind)
 
 
 def _state(update: Update, weight: Weight) -> Mapping[Any, Any]:
-    # `get`, because indexing would add an entry to the optimizer's defaultdict.
-    state = update.optimizer.state.get(weight.parameter) if update.optimizer else None
-    return state if type(state) is dict or isinstance(state, Mapping) else {}
+    state = update.states.get(weight.held)
+    if not (type(state) is dict or isinstance(state, Mapping)):
+        return {}
+    if weight.home is None or (weight.home.span is None and weight.home.is_whole and weight.held is weight.values):
+        return state
+    # Only what has a number for each element can be told apart by parameter and rank.
+    parts = {key: weight.home.cut(value) for key, value in state.items() if isinstance(value, Tensor)}
+    return {key: part for key, part in (parts | {"step": state.get("step")}).items() if part is not None}
 
 
 def _momentum(update: Update, weight: Weight) -> Tensor | None:
@@ -96,7 +101,7 @@ class AdamRatio(Probe):
         groups = update.groups
         histogram = self.recorder.features_due and self.recorder.settings.histograms is not False
         for weight in update.weights:
-            for kind, values in _adam_terms(_state(update, weight), groups.get(id(weight.parameter), {})).items():
+            for kind, values in _adam_terms(_state(update, weight), groups.get(id(weight.held), {})).items():
                 row = self.context.read(weight.origin, weight.name, values, histogram=histogram)
                 add_row(self.recorder.frame, kind, row)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -34,36 +35,37 @@ class Parameters(Probe):
     @torch.no_grad()
     def before_update(self, update: Update) -> None:
         histogram = self.features.parameters and self.context.wants_histograms()
-        rows = self.context.read_each(update.weights, [w.parameter for w in update.weights], histogram=histogram)
+        rows = self.context.read_values(update.weights, histogram)
         if self.features.parameters:
             add_rows(self.recorder.frame, "param_origin", rows.values())
         if self.features.updates:
             rows = {weight: row for weight, row in rows.items() if weight.parameter.layout is torch.strided}
-            parameters, state = [w.parameter for w in rows], update.optimizer.state if update.optimizer else {}
-            self._before[update.number] = _Before(rows, Snapshot(parameters), [not state.get(p) for p in parameters])
+            values, states = [own for weight in rows if (own := weight.values) is not None], update.states
+            self._before[update.number] = _Before(rows, Snapshot(values), [not states.get(w.held) for w in rows])
 
     @torch.no_grad()
     def after_update(self, update: Update) -> None:
         if self.features.parameters:
-            rows = self.context.read_each(update.weights, [weight.parameter for weight in update.weights])
+            rows = self.context.read_values(update.weights)
             add_rows(self.recorder.frame, "param_updated", rows.values())
         if before := self._before.pop(update.number, None):
             self._add_changes(update, before)
 
     def _add_changes(self, update: Update, before: _Before) -> None:
         optimizer, rows = update.optimizer, self.recorder.frame.rows["update"]
-        state, groups = (optimizer.state, optimizer.param_groups) if optimizer else ({}, [])
+        states, groups = update.states, optimizer.param_groups if optimizer else []
         rates = {id(group): fetch_scalar(group["lr"]) for group in groups if group.get("lr") is not None}
         found = zip(before.rows.items(), *before.snapshot.changes(self.meter), before.stateless, strict=True)
         for (weight, (origin, name, old, _)), change, sampled, was_stateless in found:
             if change:
-                parameter, group = weight.parameter, update.groups.get(id(weight.parameter))
+                held = weight.held
+                group = update.groups.get(id(held))
                 detail = UpdateDetail(
                     old,
-                    parameter.numel() / sampled if sampled else 1.0,
+                    math.prod(old.shape) / sampled if sampled else 1.0,
                     rates.get(id(group)),
                     0 if group is None else update.number,
-                    was_stateless and bool(state.get(parameter)),
+                    was_stateless and bool(states.get(held)),
                 )
                 rows.append(Row(origin, name, Reading(change.source, change.row, old.shape, old.dtype), detail))
 

@@ -22,6 +22,8 @@ def sandbox(moment: Moment, guard: Guard) -> Iterator[tuple[Any, dict[str, Any]]
     modules = list(moment.site.module.modules())
     if any(hasattr(module, mark) for module in modules[1:] for mark in _SHARDING_MARKS):
         raise Abort("its weights are sharded")
+    if any(hasattr(parameter, "ds_id") for parameter in moment.site.module.parameters()):
+        raise Abort("its weights are sharded")
     if moment.inputs_changed:
         raise Abort("its input was changed in place")
     copier = Copier(guard)
