@@ -16,6 +16,7 @@ from monitor.config.selection import select
 from monitor.config.watcher import ConfigWatcher, waits_for_switch
 from monitor.diagnosis.custom import rule_name
 from monitor.messages import InputError, warn
+from monitor.recording.agreement import Agreement
 from monitor.recording.exits import close_at_exit
 from monitor.recording.publisher import Publisher
 from monitor.recording.recorder import Recorder
@@ -35,6 +36,10 @@ class Setup:
     grad_acc_steps: int | None
 
 
+def _actions(settings: Settings) -> tuple[object, ...]:
+    return settings.stop_on, settings.skip_on
+
+
 class Session:
     """The hooks keep it alive, so a user need not keep the monitor; and nothing else does, so a model can be freed."""
 
@@ -50,10 +55,12 @@ class Session:
         self._setup = setup
         self._parts = pytorch.Parts.check(models, optimizers, scaler)
         self._process = pytorch.describe_process(self._parts.inventory, setup.groups)
+        self._is_in_group = self._process.world_size > 1 and pytorch.job_store() is not None
         self._root = output_root(setup.settings)
         for message in self._check(setup.settings):
             warn(f"{message} It may belong to another pipeline stage.")
         self._launch_id = pytorch.shared_launch_id()
+        self._restarts = 0
         self._earlier_incidents: list[Incident] = []
         self._publisher: Publisher | None = None
         first_step = first_step if state is None else state["step"]
@@ -61,6 +68,8 @@ class Session:
         self._recorder = Recorder(setup.settings, self._process.rank, first_step, setup.grad_acc_steps, waits)
         if setup.groups["pipeline"] is None or pytorch.size_of(setup.groups["pipeline"]) > 1:
             self._recorder.pipeline_stage = self._process.parallel.get("pipeline")
+        self._recorder.is_distributed = self._process.world_size > 1
+        self._join_agreement(setup.settings)
         self._open_launch(first_step, state)
         self._attachment: pytorch.Attachment | None = pytorch.Attachment(
             self._recorder, self._parts, setup.main_grad, self._reload
@@ -134,6 +143,7 @@ class Session:
             self._close_launch()
             self._launch_id = hashlib.sha256(self._launch_id.encode()).hexdigest()[:12]  # the same on every rank
             self._open_launch(state["step"], state)
+        self._join_agreement(self._recorder.settings)
         self._attachment.restart()
 
     def flush(self) -> None:
@@ -158,6 +168,12 @@ class Session:
     def _run_id(self, state: Mapping[str, Any] | None) -> str:
         return self._setup.settings.run_id or (state and state["run_id"]) or ""
 
+    def _join_agreement(self, settings: Settings) -> None:
+        if self._is_in_group and (settings.stop_on or settings.skip_on):
+            prefix = f"trainermon/{self._launch_id}/{self._restarts}"
+            self._recorder.agreement = Agreement(pytorch.job_store(), prefix, self._process.world_size)
+        self._restarts += 1
+
     def _open_launch(self, step: int, state: Mapping[str, Any] | None) -> None:
         settings = self._recorder.settings
         self._publisher = None
@@ -168,7 +184,8 @@ class Session:
             modules, shards = self._parts.inventory.modules, self._parts.inventory.shards
             description = Description(self._run_id(state), self._launch_id, time.time(), step, self._process)
             description = replace(description, config=config, modules=modules, shards=shards)
-            self._publisher = Publisher(self._root, settings, description, self._setup.extensions)
+            locate = pytorch.locate if self._is_in_group else None
+            self._publisher = Publisher(self._root, settings, description, self._setup.extensions, locate)
             if state:
                 self._publisher.responder.diagnosis.load_state_dict(state["rules"])
             self._when_dropped = weakref.finalize(self, self._publisher.close_soon)
@@ -183,10 +200,14 @@ class Session:
     def _check(self, settings: Settings) -> list[str]:
         """Returns the unmatched targets that a rank, holding only part of a model, cannot judge."""
         custom = list(map(rule_name, self._setup.extensions.rules))
-        check_actions(settings, custom, bool(self._parts.optimizers), self._process.world_size)
+        check_actions(settings, custom, bool(self._parts.optimizers))
+        if settings.skip_on and self._process.world_size > 1 and not self._is_in_group:
+            raise InputError("skip_on needs the ranks to agree. Call init_process_group before monitor().")
         if settings.skip_on and not self._parts.can_skip:
             raise InputError("skip_on cannot leave out a step of DeepSpeed, which skips overflows itself. Use stop_on.")
         unmatched = select(settings, self._parts.inventory.modules).unmatched
+        if self._is_in_group and _actions(settings) != _actions(self._setup.settings):
+            raise InputError("Among several ranks, stop_on and skip_on cannot change while the job runs.")
         in_pipeline = "pipeline" in self._process.parallel or self._setup.groups["pipeline"] is not None
         in_pipeline |= len(self._parts.inventory.models) > 1
         if unmatched and not (self._process.world_size > 1 and in_pipeline):

@@ -9,7 +9,7 @@ from monitor.diagnosis.rules import RULES
 from monitor.messages import InputError, did_you_mean
 
 
-def check_actions(settings: Settings, custom: Sequence[str], has_optimizer: bool, world_size: int) -> None:
+def check_actions(settings: Settings, custom: Sequence[str], has_optimizer: bool) -> None:
     known = ["any", "error", *(rule.name for rule in RULES), *custom]
     too_late = {rule.name for rule in RULES if not rule.sudden}
     for key, names in (("stop_on", settings.stop_on), ("skip_on", settings.skip_on)):
@@ -27,5 +27,3 @@ def check_actions(settings: Settings, custom: Sequence[str], has_optimizer: bool
                 raise InputError(f"skip_on: {name} is known only after the update. Use stop_on, or one of: {timely}.")
     if settings.skip_on and not has_optimizer:
         raise InputError("skip_on needs the optimizer. Pass it to monitor(), or use stop_on.")
-    if settings.skip_on and world_size > 1:
-        raise InputError("skip_on would let the ranks' weights part, since each decides alone. Use stop_on.")

@@ -18,13 +18,13 @@ class Gate:
         self._hidden: dict[int, dict[Tensor, Tensor]] = {}
         self.stopping = False
 
-    def guard(self, optimizer: AnyOptimizer | None, preview: Callable[[], Frame]) -> None:
+    def guard(self, optimizer: AnyOptimizer | None, number: int, preview: Callable[[], Frame]) -> None:
         """Before the update; with a closure, after each backward in it. `preview` gives the gradients' rows."""
         settings = self._recorder.settings
         if not (settings.stop_on or settings.skip_on):
             return
         if id(optimizer) not in self._hidden:
-            action = self._recorder.decide(preview())
+            action = self._recorder.decide(preview(), number)
             self.stopping |= action == "stop"
             if action is None:
                 return

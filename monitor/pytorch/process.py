@@ -60,12 +60,15 @@ def describe_process(inventory: Inventory, groups: Mapping[str, Any]) -> Process
     return Process(own_rank(), world_size, socket.gethostname(), str(inventory.device), parallel, versions)
 
 
+def job_store() -> Any:
+    return dist.distributed_c10d._get_default_store() if is_distributed() else None
+
+
 def shared_launch_id() -> str:
     """The first rank to get here leaves its id in the store for the others. None waits for another."""
     proposal = uuid.uuid4().hex[:12]
     if is_distributed():
         key = f"trainermon/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_launches)}"
         with suppress(AttributeError, RuntimeError):  # some stores cannot compare and set
-            store: Any = dist.distributed_c10d._get_default_store()
-            return store.compare_set(key, "", proposal).decode()
+            return job_store().compare_set(key, "", proposal).decode()
     return proposal

@@ -126,7 +126,9 @@ class StepTracker:
                 self._context.meter.send()
             return frame
 
-        shield(self._gate.guard, partial(self._recorder.fail, "stop_on and skip_on"))(update.optimizer, preview)
+        shield(self._gate.guard, partial(self._recorder.fail, "stop_on and skip_on"))(
+            update.optimizer, update.number, preview
+        )
 
     def _emit(self, event: str, *args: Any) -> None:
         if self._context and self._recorder.active:
@@ -248,5 +250,5 @@ class StepTracker:
         self.forget_step()
         if self._gate.stopping:
             self._gate.stopping = False
-            self._stopped_by = self._recorder.publisher.take_stop() if self._recorder.publisher else None
+            self._stopped_by = self._recorder.take_stop()
         self._after_step()

@@ -14,6 +14,7 @@ from monitor.recording.exits import close_at_exit
 from monitor.recording.frame import Frame, Scalar
 from monitor.recording.journal import Notes
 from monitor.recording.launch import Launch
+from monitor.recording.pulse import Locate, Pulse
 from monitor.recording.responder import Action, Extensions, Responder
 from monitor.recording.sinks import Presentation
 from monitor.recording.tables import ClosedStep, build_record
@@ -28,7 +29,10 @@ HOLD_SECONDS = 0.5
 class Publisher:
     """Holds nothing of the model, so that the writer thread keeps no model alive."""
 
-    def __init__(self, root: Path, settings: Settings, description: Description, extensions: Extensions) -> None:
+    def __init__(
+        self, root: Path, settings: Settings, description: Description, extensions: Extensions, locate: Locate | None
+    ) -> None:
+        self.pulse = Pulse(locate, description.first_step)
         self.style = Presentation(settings, description.modules)
         self.responder = Responder(settings, description.process, extensions, self.fail)
         self.latest: StepRecord | None = None
@@ -130,6 +134,8 @@ class Publisher:
             self.launch.describe(failure=f"{type(failure).__name__}: {failure}"[:1000])
         if self.launch and not self._closed:
             self._closed = True
+            self.pulse.end(failure)
+            self.launch.describe(whereabouts=self.pulse.whereabouts)
             self.launch.close()
 
     def abandon(self) -> None:
@@ -141,6 +147,10 @@ class Publisher:
         self._dropped = True
 
     def _tick(self) -> None:
+        if self.launch and not self._closed:
+            self.pulse.check()
+            if self.pulse.whereabouts is not self.launch.description.whereabouts:
+                self.launch.describe(whereabouts=self.pulse.whereabouts)
         # The training thread may hold the lock while it waits for this thread to make room.
         if self._lock.acquire(blocking=False):
             try:

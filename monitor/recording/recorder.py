@@ -15,6 +15,7 @@ from typing import Any
 from monitor.config import Features, Settings
 from monitor.config.watcher import ConfigWatcher
 from monitor.messages import InputError, logger
+from monitor.recording.agreement import Agreement
 from monitor.recording.frame import Frame, Scalar
 from monitor.recording.micro_steps import MicroSteps
 from monitor.recording.publisher import Publisher
@@ -22,10 +23,15 @@ from monitor.recording.responder import Action
 from monitor.recording.schedule import Schedule
 from monitor.recording.tables import ClosedStep
 from monitor.records.description import Gap
+from monitor.records.incidents import Incident
 from monitor.records.kinds import is_feature
 
 MAX_ROWS_PER_STEP = 2_000_000
 STEPS_IN_DETAIL_AFTER_INCIDENT = 10
+_NO_AGREEMENT = (
+    "Not every rank answered, so no update is skipped, and a rank stops alone. Give every rank a monitor with the "
+    "same stop_on and skip_on; module_ranks chooses those that record."
+)
 
 
 class Recorder:
@@ -39,6 +45,8 @@ class Recorder:
         self.frame = Frame()
         self.micro_steps = MicroSteps(grad_acc_steps)
         self.has_every_gradient = False
+        self.is_distributed = False
+        self.agreement: Agreement | None = None
         self.pipeline_stage: int | None = None
         """Where other ranks hold other layers."""
         self.active = False
@@ -108,10 +116,27 @@ class Recorder:
         """For the micro-step whose forward or backward starts next."""
         self._note |= values
 
-    def decide(self, gradients: Frame) -> Action | None:
-        """Whether the update that is about to happen should. This waits for the device."""
-        if self.publisher is None:
-            return None
+    def decide(self, gradients: Frame, optimizer: int) -> Action | None:
+        """Whether the update that is about to happen should. This waits for the device, and for the other ranks."""
+        action = self._own_decision(gradients) if self.publisher else None
+        if self.agreement is None:
+            return action
+        responder = self.publisher.responder if self.publisher else None
+        cause = responder.cause_of_action(self.step) if responder else None
+        agreed = self.agreement.settle(self.step, optimizer, action, cause)
+        if responder and action:
+            responder.overrule(self.step, agreed)
+        if self.agreement.is_abandoned:
+            self.notice("decisions of all ranks together", _NO_AGREEMENT)
+        return agreed
+
+    def take_stop(self) -> Incident | None:
+        """This rank's own incident, or else that of the rank which asked."""
+        own = self.publisher.take_stop() if self.publisher else None
+        return own or (self.agreement.cause if self.agreement else None)
+
+    def _own_decision(self, gradients: Frame) -> Action | None:
+        assert self.publisher is not None
         frames = [*self._sealed, self.frame, gradients]
         left_out = frozenset(kind for frame in frames for kind in frame.rows if is_feature(kind))
         so_far = ClosedStep(self.step, frames, time.time(), left_out)
@@ -134,6 +159,8 @@ class Recorder:
             self.frame = Frame()
             self.micro_steps.reset()
         self._hand_over(frames, until=self.frame.started)
+        if self.publisher:
+            self.publisher.pulse.beat(self.step + 1)
         self.step += 1
         self._begun = False
         self._decide()
@@ -226,7 +253,7 @@ class Recorder:
                 () if self._schedule.has_features(self.step) else filter(self._waits_for_features, kinds)
             )
             is_whole = self.has_every_gradient and self.pipeline_stage is None
-            self.publisher.hold(ClosedStep(self.step, frames, time.time(), left_out, is_whole))
+            self.publisher.hold(ClosedStep(self.step, frames, time.time(), left_out, is_whole, self.is_distributed))
             self._schedule.count(self.step)
 
     def _waits_for_features(self, kind: str) -> bool:

@@ -57,6 +57,7 @@ class Responder:
         self.step_of_last_incident: int | None = None
         self.culprits = Culprits()
         self._settings = settings
+        self._process = process
         self._extensions = extensions
         self._acted: dict[int, tuple[Action, Finding]] = {}
         """By step, what was done before its update, until that step is diagnosed."""
@@ -80,6 +81,23 @@ class Responder:
                     self._acted[record.step] = (action, finding)
                     return action
         return None
+
+    def cause_of_action(self, step: int) -> Incident | None:
+        """For the other ranks, before the step has opened an incident."""
+        if self._stop_for is not None:
+            return self.diagnosis.cases.incidents[self._stop_for]
+        if step not in self._acted:
+            return None
+        action, (rule, anomaly) = self._acted[step]
+        rank, host = self._process.rank, self._process.host
+        place = (step, step, rank, anomaly.phase, str(anomaly.name))
+        return Incident(rule.name, anomaly.severity, *place, str(anomaly.message), host=host, action=action)
+
+    def overrule(self, step: int, action: Action | None) -> None:
+        """With what the ranks did together."""
+        if step in self._acted:
+            _, finding = self._acted.pop(step)
+            self._acted |= {step: (action, finding)} if action else {}
 
     def take_stop(self) -> Incident | None:
         number, self._stop_for = self._stop_for, None

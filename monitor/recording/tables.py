@@ -14,6 +14,7 @@ import numpy as np
 from monitor.recording.frame import Frame, Scalar
 from monitor.recording.journal import Notes
 from monitor.recording.readings import Origin, Pending, Reading, Row
+from monitor.recording.vitals import vitals
 from monitor.records.histogram import LAST_BIN
 from monitor.records.kinds import HISTOGRAM_PREFIX, TENSOR_OPS, kind_of
 from monitor.records.table import Floats, Ints, StepRecord, Table, object_column
@@ -30,6 +31,7 @@ class ClosedStep:
     left_out: frozenset[str] = frozenset()
     """Kinds that were taken only in case the frame belonged to the next step."""
     has_every_gradient: bool = False
+    is_distributed: bool = False
     _unfinished: list[Pending] | None = field(default=None, init=False)
 
     def ready(self) -> bool:
@@ -60,6 +62,8 @@ def build_record(closed: ClosedStep) -> StepRecord:
         scalars = _scalars(frames)
         if closed.has_every_gradient and "grad_reduced" in tables:
             scalars.setdefault("grad_norm", float(np.linalg.norm(tables["grad_reduced"].values["norm"])))
+        if closed.is_distributed:
+            scalars = scalars | vitals(tables)
     if scalars:
         keys = {"vpp_stage": np.zeros(len(scalars), np.int64), "step": np.full(len(scalars), closed.step)}
         tables["scalars"] = Table("scalars", object_column(scalars), keys, {"value": np.array([*scalars.values()])})

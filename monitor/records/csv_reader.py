@@ -131,7 +131,7 @@ def _table(kind: str, columns: Columns) -> Table:
     objects: dict[str, Objects] = {
         title: object_column(list(map(text_reader(""), columns.text[title])))
         for title in ("shape", "dtype")
-        if title in columns.text and kind != COMMUNICATION
+        if title in columns.text and (kind != COMMUNICATION or "launch" in columns.numbers)
     }
     if "bins" in columns.text:
         objects["bins"] = object_column([_bins(row, cell) for row, cell in enumerate(columns.text["bins"])])

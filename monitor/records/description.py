@@ -57,6 +57,34 @@ class Process:
 
 
 @dataclass(frozen=True)
+class Collective:
+    name: str
+    group: str
+    number: int
+    """Counts the group's collectives, alike on all its ranks."""
+    shapes: list[list[int]] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        shape = f" of {self.shapes[0]}" if self.shapes else ""
+        return f"{self.name}{shape} (number {self.number} of group {self.group})"
+
+
+@dataclass(frozen=True)
+class Whereabouts:
+    """Of one rank among several, when it ended or while it stalls."""
+
+    time: float
+    step: int
+    stalled_seconds: float = 0.0
+    is_waiting: bool = False
+    """For other ranks."""
+    source: str | None = None
+    pending: Collective | None = None
+    last: Collective | None = None
+    """That was completed."""
+
+
+@dataclass(frozen=True)
 class Description:
     run_id: str
     launch_id: str
@@ -77,6 +105,7 @@ class Description:
     failure: str | None = None
     """The exception that ended the job, where one did."""
     shards: list[Shard] = field(default_factory=list)
+    whereabouts: Whereabouts | None = None
 
 
 def write_description(directory: Path, description: Description) -> None:

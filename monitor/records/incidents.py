@@ -51,7 +51,8 @@ class Incident:
     source: str | None = None
     vpp_stage: int = 0
     number: int = 0
-    """Counts the incidents of one launch of one rank. It stays when later steps revise the other fields."""
+    """Counts the incidents of one launch of one rank, and stays when later steps revise the other fields. It is -1 for
+    what a reader found by comparing the ranks."""
     found_step: int | None = None
     """The step after which it was reported."""
     effects: list[Effect] = field(default_factory=list)
@@ -86,6 +87,8 @@ class Verdict:
     incidents: list[Incident]
     unchecked: dict[str, str] | None = None
     """For each built-in rule that could not run, the reason. None before the first step."""
+    across_ranks: list[str] = field(default_factory=list)
+    """The rules by which a reader has compared the ranks."""
 
 
 def write_incidents(

@@ -11,6 +11,8 @@ TENSOR_OPS = ("norm", "min", "max", "mean", "zeros", "nans", "infs")
 COUNT_OPS = frozenset({"nans", "infs", "sampled", "optimizer", "new_state"})
 KEY_COLUMNS = ("vpp_stage", "step", "micro_step", "call", "head")
 HISTOGRAM_PREFIX = "histogram_"
+VITALS = OWN_GRAD_NORM, WEIGHTS_DIGEST, OWN_TIME = ("own_grad_norm", "weights_digest", "own_time")
+"""The scalars by which the ranks of a job are compared."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ KINDS = {
     "update": Kind((*TENSOR_OPS, "ratio", "sampled", "lr", "optimizer", "new_state")),
     "buffer": Kind(),
     "other": Kind(),  # msprobe's name for momentum-gradient agreement
-    "cc": Kind(),  # the communication rows in msprobe's `other` files
+    "cc": Kind(keys=("call",)),  # communication, which msprobe has in its `other` files
     "adam_update": Kind(),
     "adam_ratio": Kind(),
     "linear_hook": Kind(("sr", "kernel_norm"), suffix=".linear"),

@@ -4,6 +4,7 @@ import gc
 import io
 import pickle
 import random
+import re
 import threading
 import warnings
 import weakref
@@ -286,7 +287,7 @@ def test_training_goes_on_after_an_exception_in_the_forward_or_the_backward(reco
 
 @pytest.mark.parametrize(
     "probe",
-    [probe for probe in PROBES if probe.part not in ("routers", "the load of experts", "this rank's own gradients")],
+    [probe for probe in PROBES if not re.search("routers|experts|rank's own|communication", probe.part)],
     ids=lambda probe: probe.part,
 )
 def test_a_probe_that_fails_is_switched_off_alone(recording, monkeypatch, caplog, probe):

@@ -4,11 +4,13 @@ from monitor.pytorch.probe import Probe
 from monitor.pytorch.probes.activations import Activations
 from monitor.pytorch.probes.attention import Attention
 from monitor.pytorch.probes.carried import CarriedGradients
+from monitor.pytorch.probes.communication import Communication
 from monitor.pytorch.probes.experts import ExpertLoad
 from monitor.pytorch.probes.gradients import Gradients
 from monitor.pytorch.probes.loss import ModelLoss
 from monitor.pytorch.probes.optimizer_state import AdamRatio, MomentumAgreement, OptimizerState
 from monitor.pytorch.probes.own_gradients import OwnGradients
+from monitor.pytorch.probes.own_time import OwnTime
 from monitor.pytorch.probes.parameters import Buffers, Parameters
 from monitor.pytorch.probes.replay import Replay
 from monitor.pytorch.probes.routers import Routers
@@ -34,4 +36,6 @@ PROBES: tuple[type[Probe], ...] = (
     OptimizerState,
     AdamRatio,
     Replay,
+    Communication,
+    OwnTime,
 )
