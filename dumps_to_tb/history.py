@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import heapq
 import pickle
 import tempfile
@@ -15,7 +16,7 @@ from pathlib import Path
 import pandas as pd
 
 from dumps_to_tb.discovery import Launch, RunFiles, is_inside
-from dumps_to_tb.file_access import FileAccess
+from dumps_to_tb.file_access import FileAccess, Tolerant
 from dumps_to_tb.sources import Source, list_sources
 from dumps_to_tb.tables import by_step, concatenate, settled, split_steps
 from monitor.records.event_reader import HEADLINE, EventReader
@@ -45,6 +46,12 @@ class History:
         self._listings: dict[Path, list[Source]] = {}
         self._kinds: set[str] | None = None
         self._reruns: list[range] | None = None
+
+    def tolerant(self) -> History:
+        """The same, but passing over damage."""
+        other = copy.copy(self)
+        other._access = Tolerant()
+        return other
 
     def kinds(self) -> set[str]:
         """Mostly by the names of the files, so a kind may turn out to have no rows."""
@@ -79,7 +86,7 @@ class History:
 
         return heapq.merge(*map(standing, range(len(self.launches))), key=itemgetter(0))
 
-    def rows(self, kind: str, names: Set[str], steps: Sequence[range]) -> Table | None:
+    def rows(self, kind: str, names: Set[str] | None, steps: Sequence[range]) -> Table | None:
         """The rows of `table` that have one of the names, from the files that may hold any of the steps."""
         tables = []
         for index, launch in enumerate(self.launches):
@@ -89,7 +96,7 @@ class History:
                 if not source.steps or any(r.start <= source.steps.last and source.steps.first < r.stop for r in steps)
             ]
             whole = (table for source in sources for table in self._own(launch, source) if table.kind == kind)
-            if parts := [table.take(pd.Index(table.name, dtype=object).isin(names)) for table in whole]:
+            if parts := [t if names is None else t.take(pd.Index(t.name, dtype=object).isin(names)) for t in whole]:
                 tables.append(self._standing(index, settled(parts)))
         return by_step(concatenate(tables)) if any(tables) else None
 

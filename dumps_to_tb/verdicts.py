@@ -10,6 +10,7 @@ from typing import Any
 
 from dumps_to_tb.discovery import Launch
 from dumps_to_tb.history import History
+from dumps_to_tb.ranks import FileRows, across_ranks
 from monitor.config import ConfigSource, load_settings
 from monitor.diagnosis import RULE_NAMES, Diagnosis, RuleFunction
 from monitor.messages import InputError, warn
@@ -63,7 +64,13 @@ def replay(history: History, launches: list[Launch], rules: Rules) -> list[Verdi
 
 
 def run_verdict(histories: Iterable[History], rules: Rules | None = None) -> Verdict:
-    return combined([verdict for history in histories for verdict in launch_verdicts(history, rules)])
+    histories = list(histories)
+    verdict = combined([verdict for history in histories for verdict in launch_verdicts(history, rules)])
+    if len(histories) < 2:
+        return verdict
+    launches = sorted((launch for history in histories for launch in history.launches), key=Launch.order)
+    descriptions = [launch.description for launch in launches if launch.description]
+    return across_ranks(verdict, descriptions, FileRows([history.tolerant() for history in histories]))
 
 
 def launch_verdicts(history: History, rules: Rules | None = None, replayer: Replayer = replay) -> list[Verdict]:
@@ -87,7 +94,9 @@ def combined(verdicts: list[Verdict]) -> Verdict:
 
 
 def checked_rules(verdict: Verdict) -> list[str]:
-    return [] if verdict.unchecked is None else [name for name in RULE_NAMES if name not in verdict.unchecked]
+    if verdict.unchecked is None:
+        return []
+    return [*(name for name in RULE_NAMES if name not in verdict.unchecked), *verdict.across_ranks]
 
 
 def _stored(history: History, launch: Launch, needed: bool) -> Verdict | None:

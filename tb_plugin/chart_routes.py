@@ -21,7 +21,8 @@ from tb_plugin.routes import listed_incidents
 
 def timeline(logdir: Logdir, given: Parameters) -> Json:
     run, rank = _rank_of_run(logdir, given)
-    return lines.headlines(run.rows, rank, given.steps(), derive_norm=given.flag("derived"))
+    norm_from = lines.norm_holders(run.files, rank) if given.flag("derived") else None
+    return lines.headlines(run.rows, rank, given.steps(), norm_from=norm_from)
 
 
 def heatmap(logdir: Logdir, given: Parameters) -> Json:

@@ -8,6 +8,7 @@ from pathlib import PurePath
 from typing import Any
 
 from dumps_to_tb.export.private_rows import RowFilter, Secrecy, shown_value
+from dumps_to_tb.ranks import RANK_RULES
 from monitor.config import Settings
 from monitor.diagnosis import RULE_NAMES
 from monitor.records.description import Description
@@ -25,7 +26,7 @@ _PRIVATE_SETTINGS = ("output_dir", "append_output", "format", "alert", "cc_distr
 
 def shared_incident(incident: Incident, rows: RowFilter, dump: str | None) -> Incident:
     """`dump` is the place of its replay's dump in the slice."""
-    is_ours = incident.rule in RULE_NAMES
+    is_ours = incident.rule in (*RULE_NAMES, *RANK_RULES)
     evidence = _evidence(incident.evidence, rows) if is_ours else {}
     if isinstance(replay := incident.evidence.get("replay"), dict):
         evidence["replay"] = {key: replay[key] for key in _OF_THE_CALL if key in replay}
@@ -51,6 +52,7 @@ def shared_description(description: Description) -> Description:
     return replace(
         description,
         config=config,
+        whereabouts=None,  # what it showed is among the incidents
         gaps=[replace(gap, reason=_without_text(gap.reason)) for gap in description.gaps],
         failure=description.failure and _without_text(description.failure),
     )
@@ -62,7 +64,11 @@ def _without_text(exception: str) -> str:
 
 
 def _message(rule: str, message: str) -> str:
-    if rule not in RULE_NAMES:
+    if rule == "stopped_rank":
+        return re.sub(
+            r"(failed with \w+): .*?(?=\. Its last collective|\. Left waiting|\.$)", rf"\1: {_WITHHELD}", message
+        )
+    if rule not in (*RULE_NAMES, *RANK_RULES):
         return f"The job's own rule {rule} found this. Its words may quote the data, and are withheld."
     return _NUMBER.sub(_WITHHELD, message) if rule in _QUOTE_AN_ELEMENT else message
 

@@ -23,12 +23,15 @@ import monitor.diagnosis
 from dumps_to_tb.discovery import Launch, RunFiles
 from dumps_to_tb.file_access import Tolerant
 from dumps_to_tb.history import History
+from dumps_to_tb.index.rank_rows import SnapshotRows
 from dumps_to_tb.index.snapshot import Snapshot
 from dumps_to_tb.progress import Progress, report_progress
+from dumps_to_tb.ranks import across_ranks
 from dumps_to_tb.task import FEW_ROWS, Task
 from dumps_to_tb.verdicts import Rules, combined, diagnosis_for, launch_verdicts, replay
 from monitor.diagnosis import Diagnosis
 from monitor.messages import InputError
+from monitor.records.description import Description
 from monitor.records.incidents import Verdict
 
 _WHAT = "Checking the stored rows"
@@ -92,6 +95,7 @@ class Judge:
         self._due: dict[int, _Case] = {}
         self._task: Task[dict[int, tuple[_Judged, _Paused | None]]] | None = None
         self._whole: tuple[Verdict, list[str]] | None = None
+        self._ranks: tuple[list[Description], SnapshotRows] | None = None
         self._lock = threading.Lock()
 
     def update(self, files: RunFiles, snapshot: Snapshot, fingerprints: dict[Path, int], rewrites: int) -> None:
@@ -114,6 +118,7 @@ class Judge:
                 self._rewrites, self._paused, self._rows = rewrites, {}, {}
             self._judged = {rank: one for rank, one in (self._judged | read).items() if rank in by_rank}
             self._due, self._whole = due, None
+            self._ranks = (files.descriptions, SnapshotRows(snapshot)) if len(by_rank) > 1 else None
 
     def verdict(self, wait: float | None) -> tuple[Verdict, list[str], Progress | None]:
         """With the files that could not be read, and the progress while some rank has not been checked at all."""
@@ -125,7 +130,8 @@ class Judge:
             if self._whole is None:
                 judged = [one for _, one in sorted(self._judged.items())]
                 problems = [problem for one in judged for problem in one.problems]
-                self._whole = combined([verdict for one in judged for verdict in one.verdicts]), problems
+                verdict = combined([verdict for one in judged for verdict in one.verdicts])
+                self._whole = across_ranks(verdict, *self._ranks) if self._ranks else verdict, problems
             return *self._whole, task.progress if task and self._due.keys() - self._judged.keys() else None
 
     def close(self) -> None:

@@ -37,6 +37,11 @@ def label(stage: int, name: str, head: int = -1) -> str:
     return (f"vp{stage}:" if stage else "") + name + (f":head{head}" if head >= 0 else "")
 
 
+def split_label(text: str) -> tuple[int, str]:
+    """Stage and name."""
+    return _parse(text, "module")[:2]
+
+
 def parse(kind: str, text: str) -> Layer:
     is_own = bool(kind_of(kind).suffix) or kind in _OF_NO_MODULE
     return _parse(text, "activation" if kind in ACTIVATIONS else "module" if is_own else "parameter")

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from dumps_to_tb.database import columns
+from dumps_to_tb.discovery import RunFiles
 from dumps_to_tb.index.segments import FINITE, INF, MINUS_INF, NAN, STATES, tensor_states
 from dumps_to_tb.index.snapshot import ALL, Range, Snapshot
 from dumps_to_tb.views.numbers import Bins, rounded, state_sql, within
@@ -54,12 +55,20 @@ def line(table: Table, op: str, steps: Range = ALL) -> Line:
     }
 
 
-def headlines(rows: Snapshot, rank: int, steps: Range, *, derive_norm: bool) -> dict[str, Line]:
-    """With `derive_norm`, where no gradient norm was logged, as by msprobe, the recorded gradients give one."""
+def norm_holders(files: RunFiles, rank: int) -> Range | None:
+    """The ranks whose gradients make up the whole model's. None where some of them did not record."""
+    split = [one for one in files.descriptions if one.shards or "pipeline" in one.process.parallel]
+    return (rank, rank) if not split else ALL if len(files.ranks) >= split[-1].process.world_size else None
+
+
+def headlines(rows: Snapshot, rank: int, steps: Range, *, norm_from: Range | None) -> dict[str, Line]:
+    """Where no gradient norm was logged, as by msprobe, the recorded gradients of `norm_from` give one."""
     logged = [name for name in _HEADLINES if name in rows.layers.get("scalars", ())]
     tables = {name: rows.table("scalars", name, rank, steps) for name in logged}
-    if derive_norm and "grad_norm" not in logged and "grad_reduced" in rows.kinds:
-        gradients = rows.rows("grad_reduced", ["norm"], (rank, rank), steps)
+    if norm_from and "grad_norm" not in logged and "grad_reduced" in rows.kinds:
+        gradients = rows.rows("grad_reduced", ["norm"], norm_from, steps)
+        if norm_from == ALL:  # replicas have the same norm, and shards do not
+            gradients = f"(SELECT DISTINCT step, layer, value0 FROM {gradients})"
         total = f"SELECT step, sqrt(sum(value0 * value0)) AS norm FROM {gradients} WHERE value0 IS NOT NULL"
         found = columns(f"{total} GROUP BY step ORDER BY step")
         names = object_column(["grad_norm"] * len(found["step"]))

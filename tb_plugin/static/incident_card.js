@@ -17,7 +17,7 @@ const AROUND = { before: 30, after: 10 };
  * @param {Selection} selection
  */
 export function incidentCard(incident, isOpen, selection) {
-  const { severity, step, found_step, message, advice, place, call, effects, evidence, notes } = incident;
+  const { severity, step, found_step, host, message, advice, place, call, effects, evidence, notes } = incident;
   const lasting = element("span", { class: "muted", "aria-live": "off" });
   const followers = effects.map(({ rule, name, step }) => [
     "Led to",
@@ -41,7 +41,7 @@ export function incidentCard(incident, isOpen, selection) {
     element("h2", {}, ...headline(incident), " ", lasting),
     element("p", { class: "cause-text" }, message),
     buttons.length ? element("div", { class: "toolbar" }, ...buttons) : "",
-    facts([...found, ...(advice ? [["Advice", advice]] : []), ...notes, ...followers]),
+    facts([...(host ? [["Host", host]] : []), ...found, ...(advice ? [["Advice", advice]] : []), ...notes, ...followers]),
     evidence.length ? element("details", { open: isOpen }, element("summary", {}, "Evidence"), proof) : "",
   );
   return {

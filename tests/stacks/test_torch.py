@@ -10,6 +10,10 @@ from support import oracle, stacks
 from support.stacks import CLIP, MICRO_STEPS, STEPS, Block, Net, adam, batch, groups, loss_of
 from torch import nn
 
+from dumps_to_tb.discovery import find_runs
+from dumps_to_tb.index.followed import FollowedRun
+from dumps_to_tb.views import lines
+
 pytestmark = pytest.mark.slow
 
 
@@ -195,8 +199,20 @@ def test_pipeline_stages_stay_apart_though_their_names_are_alike(on_ranks, name)
 
 @pytest.mark.parametrize("name", SPOILT)
 def test_a_nan_on_one_rank_is_placed_there(on_ranks, name):
-    first = next(incident for incident in on_ranks(name).run.incidents if incident.rank == 1)
-    assert (first.rule, first.step, first.phase, first.name) == ("non_finite", 1, "forward", "blocks.0")
+    (first,) = on_ranks(name).run.incidents
+    assert (first.rule, first.step, first.rank, first.phase, first.name) == ("non_finite", 1, 1, "forward", "blocks.0")
+    assert first.evidence["other_ranks"] == [0]
+
+
+@pytest.mark.parametrize("name", ["fsdp2", "fsdp1_original", "tensor_parallel", "Schedule1F1B", "one_rank"])
+def test_the_plugin_draws_the_whole_models_gradient_norm_or_none(on_ranks, name):
+    (files,) = find_runs(on_ranks(name).directory)
+    followed = FollowedRun(files)
+    found = lines.headlines(followed.look(files).rows, 1, (0, STEPS), norm_from=lines.norm_holders(files, 1))
+    followed.close()
+    steps = [] if name == "one_rank" else stacks.expected(2 if "fsdp" in name else 1)["grad_reduced"].values()
+    wanted = [float(torch.cat([one.flatten() for one in step.values()]).norm()) for step in steps]
+    assert found.get("grad_norm", {"high": []})["high"] == pytest.approx(wanted, rel=2e-4)
 
 
 def test_one_ranks_shard_is_not_passed_off_as_the_whole(on_ranks):
