@@ -24,8 +24,9 @@ def calling_scaler() -> GradScaler | None:
     for _ in range(16):
         if frame is None:
             break
-        if frame.f_code is GradScaler.step.__code__:
-            scaler: GradScaler = frame.f_locals["self"]
+        # By name, since torch_npu's scaler has a `step` of its own.
+        is_step = frame.f_code.co_name == "step" and frame.f_code.co_filename.endswith("grad_scaler.py")
+        if is_step and isinstance(scaler := frame.f_locals.get("self"), GradScaler):
             return scaler if scaler.is_enabled() else None
         frame = frame.f_back
     return None
@@ -43,7 +44,7 @@ class ScalerWatch:
         """`on_skip` gets the id of an optimizer whose `step` was not called, so that none of its hooks ran."""
         self._scaler = scaler
         self._on_skip = on_skip
-        self._called = False
+        self._called = self._is_skipping = False
         self._wrapped = [
             Wrapped(scaler, "step", partial(_between, guard(self._before_step), guard(self._after_step))),
             Wrapped(scaler, "update", partial(_between, guard(self._before_update), lambda _: None)),
@@ -62,6 +63,8 @@ class ScalerWatch:
 
     def overflowed(self, optimizer: Optimizer) -> Scalar:
         """1 if the scaler found a non-finite gradient for this optimizer, else 0."""
+        if self._is_skipping:  # torch_npu's scaler also skips for what it found in another optimizer
+            return 1.0
         flags = list(self._scaler._per_optimizer_states.get(id(optimizer), {}).get("found_inf_per_device", {}).values())
         if not flags:
             return 0.0
@@ -72,7 +75,11 @@ class ScalerWatch:
 
     def _after_step(self, optimizer: Optimizer) -> None:
         if not self._called:
-            self._on_skip(id(optimizer))
+            self._is_skipping = True
+            try:
+                self._on_skip(id(optimizer))
+            finally:
+                self._is_skipping = False
 
     def _before_update(self) -> None:
         """A loop may unscale, see the overflow itself, and leave out `scaler.step`."""

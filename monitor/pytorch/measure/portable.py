@@ -1,9 +1,15 @@
-"""The statistics in plain torch operators, for devices with no fused kernel. None of them synchronises."""
+"""The statistics in plain torch operators, for devices with no fused kernel.
+
+None of them synchronises or makes a float64. Finite elements give no NaN or Inf on the way, since that would set an
+NPU's overflow register, and its GradScaler would skip the step.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,6 +18,9 @@ from monitor.records.histogram import LAST_BIN, MANTISSA_SHIFT
 
 PIECE = 2**24
 """Elements that are converted at a time; it bounds the memory of temporaries."""
+_HUGE = 2.0**106
+_FOLD = -(2.0**-64)
+"""The norm of elements above `_HUGE`, such as a mask's, may not fit a float32. It travels multiplied by this."""
 
 
 def _pieces(tensor: Tensor) -> Iterator[Tensor]:
@@ -24,30 +33,41 @@ def _pieces(tensor: Tensor) -> Iterator[Tensor]:
 
 
 def summarise(tensor: Tensor, eps: float, scale: float | Tensor) -> Tensor:
-    """The `TENSOR_OPS` of a real tensor with at least one element, each divided by `scale`."""
-    parts = torch.stack([_summarise_piece(widened(piece), eps * scale) for piece in _pieces(tensor)])
-    norms, lows, highs, means, sizes, zeros, nans, infs = parts.unbind(1)
-    unit = _unit(norms.amax())
-    norm = (norms / unit).square().sum().sqrt() * unit
-    mean = (means * (sizes / tensor.numel())).sum()
-    scaled = torch.stack([norm, lows.amin(), highs.amax(), mean]) / scale
-    return torch.cat([scaled, torch.stack([zeros.sum() / tensor.numel(), nans.sum(), infs.sum()])])
+    """The `TENSOR_OPS` of a real tensor with at least one element, each divided by `scale`. It is for `finish`."""
+    size = tensor.numel()
+    parts = [_summarise_piece(widened(piece), eps * scale, size) for piece in _pieces(tensor)]
+    root, unit, low, high, mean, zeros, nans, infs = parts[0] if len(parts) == 1 else _merged(parts)
+    norm = root * torch.where(unit > _HUGE, unit * _FOLD, unit)
+    summary = torch.stack([norm, low, high, mean, zeros / size, nans, infs])
+    if isinstance(scale, Tensor) or scale != 1:
+        summary[:4].div_(scale)
+    return summary
 
 
-def _unit(magnitude: Tensor) -> Tensor:
-    """What to divide by so that squares neither overflow nor vanish."""
-    return magnitude.nan_to_num(1.0, 1.0).clamp_min(torch.finfo(magnitude.dtype).tiny)
+def finish(summaries: Any) -> Any:
+    """On the host, makes a table of summaries ready to be read."""
+    table = summaries.astype(np.float64)
+    table[table[:, 0] < 0, 0] /= _FOLD
+    return table
 
 
-def _summarise_piece(values: Tensor, eps: float | Tensor) -> Tensor:
-    low, high = values.amin(), values.amax()
-    unit = _unit(torch.maximum(low.abs(), high.abs()))
-    counts = [mask.sum(dtype=values.dtype) for mask in (values.abs() < eps, values.isnan(), values.isinf())]
-    values = values / unit
-    mean = values.mean() * unit
-    return torch.stack(
-        [values.square_().sum().sqrt() * unit, low, high, mean, low.new_full((), values.numel()), *counts]
-    )
+def _summarise_piece(values: Tensor, eps: float | Tensor, size: int) -> list[Tensor]:
+    """The norm comes as a root and a unit, so that squares neither overflow nor vanish."""
+    limits, magnitudes = torch.finfo(values.dtype), values.abs()
+    counts = [mask.sum(dtype=values.dtype) for mask in (magnitudes < eps, values.isnan(), magnitudes > limits.max)]
+    unit = magnitudes.amax().nan_to_num(1.0, 1.0).clamp_min(limits.tiny)
+    del magnitudes
+    low, high, values = values.amin(), values.amax(), values / unit
+    share_of_mean = values.sum() / size * unit
+    return [values.square_().sum().sqrt(), unit, low, high, share_of_mean, *counts]
+
+
+def _merged(parts: list[list[Tensor]]) -> list[Tensor]:
+    roots, units, lows, highs, *added = (torch.stack(column) for column in zip(*parts, strict=True))
+    unit = units.amax()
+    shares = (units / unit).clamp_min(1e-30)  # an infinite root must not meet a zero
+    root = (roots * shares).square().sum().sqrt()
+    return [root, unit, lows.amin(), highs.amax(), *(column.sum() for column in added)]
 
 
 def count_bins(tensor: Tensor, scale: float | Tensor) -> Tensor:

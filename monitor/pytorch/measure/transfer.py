@@ -1,4 +1,4 @@
-"""Brings results from a device to the host without making the host wait."""
+"""Moves small arrays between a device and the host without making the host wait."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from monitor.pytorch.measure.layouts import local
+from monitor.pytorch.measure.portable import finish
 from monitor.recording.frame import Scalar
 from monitor.recording.readings import Pending, Ready
 
@@ -16,16 +17,26 @@ class _InFlight:
     def __init__(self, tensor: Tensor) -> None:
         backend = torch.get_device_module(tensor.device)
         self._host = tensor.to("cpu", non_blocking=True)
-        self._arrived = backend.Event()
+        self._event = backend.Event()
+        self._has_arrived = False
         with backend.device(tensor.device):
-            self._arrived.record()
+            self._event.record()
 
     def ready(self) -> bool:
-        return self._arrived.query()
+        self._has_arrived = self._has_arrived or self._event.query()
+        return self._has_arrived
 
     def result(self) -> Any:
-        self._arrived.synchronize()
+        if not self.ready():  # an NPU drains all its queues even for an event that is done
+            self._event.synchronize()
+            self._has_arrived = True
         return self._host.numpy()
+
+
+def upload(array: Any, device: torch.device) -> Tensor:
+    """An NPU waits for its stream after a copy from memory that is not pinned, even a non-blocking one."""
+    tensor = torch.from_numpy(array)
+    return (tensor.pin_memory() if device.type == "npu" else tensor).to(device, non_blocking=True)
 
 
 def fetch(tensor: Tensor) -> Pending:
@@ -43,11 +54,12 @@ def fetch_scalar(value: Any) -> Scalar:
 
 
 class DevicePage:
-    """Rows that wait on one device, to leave it in a single copy."""
+    """Summaries that wait on one device, to leave it in a single copy."""
 
     def __init__(self) -> None:
         self.rows: list[Tensor] = []
         self._sent: Pending | None = None
+        self._table: Any = None
 
     def send(self) -> None:
         self._sent = fetch(torch.stack(self.rows))
@@ -59,4 +71,6 @@ class DevicePage:
     def result(self) -> Any:
         if self._sent is None:
             raise RuntimeError("the page never left its device")
-        return self._sent.result()
+        if self._table is None:
+            self._table = finish(self._sent.result())
+        return self._table

@@ -114,11 +114,12 @@ def _adam_terms(state: Mapping[Any, Any], group: Mapping[str, Any]) -> dict[str,
     if step is None or betas is None or not isinstance(eps, int | float) or first.shape != second.shape:
         return {}
     first, second = (widened(torch.view_as_real(m) if m.is_complex() else m) for m in (first, second))
-    if isinstance(step, Tensor) and step.is_cpu:
-        step = float(step)
+    if isinstance(step, Tensor):
+        step = float(step) if step.is_cpu else step.clamp_min(1)  # at 0 both moments are 0
     if isinstance(step, int | float) and step == 0:  # a fused optimizer makes its state even for a skipped step
         return {}
     first = first / (1 - betas[0] ** step)
     root = (second / (1 - betas[1] ** step)).sqrt_()
-    ratio = (first / root).masked_fill_(root == 0, 0)
+    unused = root == 0  # 0 / 0 would set an NPU's overflow register
+    ratio = (first / root.masked_fill(unused, 1)).masked_fill_(unused, 0)
     return {"adam_update": first.div_(root.add_(eps)), "adam_ratio": ratio}

@@ -30,7 +30,8 @@ class Routers(Probe):
         logits = next((tensor for tensor in tensors_in(output) if tensor.is_floating_point()), None)
         if self.recorder.features_due and logits is not None and readable(logits) and logits.numel():
             weights = widened(logits).softmax(-1)
-            entropy = -torch.xlogy(weights, weights).sum(-1).mean()
+            # Not xlogy: a logarithm of 0 inside it could set an NPU's overflow register.
+            entropy = -(weights * weights.clamp_min(1e-30).log()).sum(-1).mean()
             row = Row(visit.origin, visit.site.name, Reading(fetch(entropy.reshape(1, 1))))
             visit.forward.frame.rows["moe_router_logit_hook"].append(row)
 

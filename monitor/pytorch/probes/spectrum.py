@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from monitor.pytorch.events import Update, Visit
 from monitor.pytorch.inventory import Site, Weight
 from monitor.pytorch.measure import fetch, local, readable, widened
+from monitor.pytorch.measure.transfer import upload
 from monitor.pytorch.probe import Context, Probe
 from monitor.recording.frame import Frame
 from monitor.recording.readings import Derived, Origin, Reading, Row
@@ -110,7 +111,7 @@ class Spectrum(Probe):
         if matrix.shape[1] > matrix.shape[0]:
             matrix = matrix.T
         magnitude = torch.maximum(matrix.amax(), -matrix.amin()).clamp_min(torch.finfo(matrix.dtype).tiny)
-        start = torch.from_numpy(start_vector(matrix.shape[1])).to(matrix.device, matrix.dtype, non_blocking=True)
+        start = upload(start_vector(matrix.shape[1]), matrix.device).to(matrix.dtype)
         with torch.autocast(matrix.device.type, enabled=False):
             entries = torch.stack([magnitude, *lanczos(matrix, start, magnitude)])
         return Reading(Derived(partial(_stable_rank, summary.row), summary.source, fetch(entries)))
