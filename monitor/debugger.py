@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Concatenate, Generic, ParamSpec
 
 from monitor.config import ConfigSource
-from monitor.config.dump_settings import load_dump_settings
+from monitor.config.dump_settings import DumpSettings, load_dump_settings
 from monitor.config.fields import as_list, whole_number
 from monitor.config.loading import config_path as path_of
 from monitor.config.watcher import ConfigWatcher
@@ -66,7 +66,7 @@ class PrecisionDebugger:
         """`config_path` is a JSON or YAML file, or a dict. The next four arguments override its keys."""
         if _is_model(step) or not (model is None or _is_model(model)):  # msprobe 8 has the model before the step
             step, model = model, step
-        load = functools.partial(load_dump_settings, task=task, dump_path=dump_path, level=level, step=step)
+        load = functools.partial(_load, task=task, dump_path=dump_path, level=level, step=step)
         path = path_of(config_path)
         watcher = ConfigWatcher(path, load) if path else None
         self._settings = settings = load(config_path)
@@ -207,7 +207,8 @@ class PrecisionDebugger:
         tensors = adapter.TorchTensors(settings.calls.summary_mode)
         directory = step_directory(self._root, self._step, adapter.group_rank() if rank_id is None else rank_id)
         output = Output(directory, settings, tensors, self._budget, self._told)
-        self._tracer = adapter.Tracer(Collector(settings, tensors, output, overflow), tensors, self._stacks)
+        collector = Collector(settings, tensors, output, overflow)
+        self._tracer = adapter.Tracer(collector, tensors, self._stacks, adapter.watch_for(collector, directory.parent))
         return self._tracer
 
     def _close_step(self) -> None:
@@ -241,6 +242,13 @@ def seed_all(seed: int = 1234, mode: bool = False, rm_dropout: bool = False, is_
     if is_enhanced:
         warn("is_enhanced is accepted but has no effect.")
     _adapter().seed_all(int(seed), mode, rm_dropout)
+
+
+def _load(source: ConfigSource, **arguments: Any) -> DumpSettings:
+    settings = load_dump_settings(source, **arguments)
+    if settings.needs_npu:
+        _adapter().check_npu(settings)
+    return settings
 
 
 def _newest() -> PrecisionDebugger:

@@ -6,7 +6,15 @@ import re
 from itertools import pairwise
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, InstanceOf, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    InstanceOf,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from monitor.config.fields import PathText, Section, Text, listed, whole
 from monitor.config.loading import ConfigSource, load
@@ -14,11 +22,10 @@ from monitor.records.dump import EntryName
 
 _SPAN = re.compile(r"\s*([0-9]{1,18})\s*(?:-\s*([0-9]{1,18})\s*)?")
 _NOT_OFFERED = {
-    "L2": "device kernels are not dumped; use L1 or mix",
-    "nan_check": "use the task overflow_check",
     "diff_check": 'dump both runs with "summary_mode": "md5", and run trainermon compare',
     **dict.fromkeys(("run_ut", "acc_check", "free_benchmark", "exception_dump"), "use the task statistics or tensor"),
 }
+_OTHER_MODE = {"forward": "backward", "backward": "forward", "input": "output", "output": "input"}
 _WITHOUT_EFFECT = ("enable_dataloader", "load", "slice", "request_id", "bench_path", "online_run_ut")
 
 
@@ -49,6 +56,11 @@ def _entry_names(names: list[str]) -> list[str]:
     return names
 
 
+def _is_one_api(names: list[str]) -> bool:
+    name = EntryName.parse(names[0] if len(names) == 1 else "")
+    return name.direction in ("forward", "backward") and not name.is_module and name.prefix != "Distributed"
+
+
 def _rising(bounds: list[float]) -> list[float]:
     if any(left >= right for left, right in pairwise(bounds)):
         raise ValueError("the numbers must rise, as in [-1, 0, 1]")
@@ -64,7 +76,7 @@ def _limit(count: int) -> int:
 Spans = Annotated[list[Annotated[InstanceOf[range], BeforeValidator(_span)]], BeforeValidator(_one_or_more)]
 Names = Annotated[list[Text], BeforeValidator(_one_or_more)]
 DataModes = Annotated[list[Literal["all", "forward", "backward", "input", "output"]], BeforeValidator(listed)]
-Task = Literal["statistics", "tensor", "structure", "overflow_check", "grad_probe"]
+Task = Literal["statistics", "tensor", "structure", "overflow_check", "nan_check", "grad_probe"]
 
 
 class Calls(Section):
@@ -94,6 +106,9 @@ class Calls(Section):
     port: Any = None
     tls_path: Any = None
 
+    def wants(self, mode: str) -> bool:
+        return "all" in self.data_mode or mode in self.data_mode or _OTHER_MODE[mode] not in self.data_mode
+
 
 class Overflow(Section):
     overflow_nums: Annotated[int, BeforeValidator(whole), AfterValidator(_limit)] = 1
@@ -114,11 +129,13 @@ class GradProbe(Section):
 
 class DumpSettings(Section):
     task: Annotated[Task, BeforeValidator(_offered)] = "statistics"
-    """`statistics`, `tensor`, `structure`, `overflow_check` or `grad_probe`. Its options go under its name."""
+    """`statistics`, `tensor`, `structure`, `overflow_check`, `nan_check` or `grad_probe`. Its options go under its
+    name."""
     dump_path: PathText = "./dump_path"
     """The output directory."""
-    level: Annotated[Literal["L0", "L1", "mix", "debug"], BeforeValidator(_offered)] = "L1"
-    """`L0`: modules. `L1`: APIs. `mix`: both. `debug`: only what is given to `save`."""
+    level: Literal["L0", "L1", "L2", "mix", "debug"] = "L1"
+    """`L0`: modules. `L1`: APIs. `mix`: both. `L2`: the NPU's kernels for one API call. `debug`: only what is given to
+    `save`."""
     step: Spans = []
     """Numbers, and ranges such as `"4-6"`. Empty: all."""
     rank: Spans = []
@@ -136,6 +153,7 @@ class DumpSettings(Section):
     statistics: Calls = Calls()
     tensor: Calls = Calls()
     overflow_check: Overflow = Overflow()
+    nan_check: Calls = Calls()
     grad_probe: GradProbe = GradProbe()
 
     # msprobe's. The first three ask for what is always done; its bundled config has a section for every task.
@@ -145,17 +163,28 @@ class DumpSettings(Section):
     enable_dataloader: bool = False
     load: Any = None
     structure: Any = None
-    nan_check: Any = None
     diff_check: Any = None
     run_ut: Any = None
     acc_check: Any = None
     free_benchmark: Any = None
     exception_dump: Any = None
 
+    @field_validator("nan_check", mode="before")
+    @classmethod
+    def _only_if_used(cls, section: Any, known: ValidationInfo) -> Any:
+        return section if known.data.get("task") == "nan_check" else {}
+
     @model_validator(mode="after")
     def _is_consistent(self) -> DumpSettings:
         if self.level == "debug" and self.task == "overflow_check":
             raise ValueError("the level debug needs the task statistics or tensor")
+        if self.task == "nan_check" and self.level not in ("L1", "mix"):
+            raise ValueError("the task nan_check needs the level L1 or mix")
+        if self.level == "L2" and (self.task != "tensor" or self.calls.scope or not _is_one_api(self.calls.list)):
+            raise ValueError(
+                "the level L2 needs the task tensor with no scope, and in tensor.list the full name of one API entry "
+                "that is no collective, such as Functional.linear.0.backward"
+            )
         for name in self.calls.scope:
             if not (self.has_modules if EntryName.parse(name).is_module else self.has_apis):
                 raise ValueError(f"{self.task}.scope: level {self.level} has no entry such as {name}; use level mix")
@@ -163,7 +192,11 @@ class DumpSettings(Section):
 
     @property
     def calls(self) -> Calls:
-        return self.tensor if self.task == "tensor" else self.statistics if self.task == "statistics" else _ALL_CALLS
+        return getattr(self, self.task) if self.task in ("statistics", "tensor", "nan_check") else _ALL_CALLS
+
+    @property
+    def needs_npu(self) -> bool:
+        return self.level == "L2" or self.task == "nan_check"
 
     @property
     def real_level(self) -> str:
@@ -175,7 +208,7 @@ class DumpSettings(Section):
 
     @property
     def has_apis(self) -> bool:
-        return self.real_level in ("L1", "mix")
+        return self.real_level in ("L1", "L2", "mix")
 
     def covers(self, step: int, rank: int) -> bool:
         choices = ((step, self.step), (rank, self.rank))

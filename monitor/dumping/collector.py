@@ -19,7 +19,7 @@ from monitor.dumping.filters import Filter
 from monitor.dumping.output import Output
 from monitor.dumping.overflow import OverflowChoice
 from monitor.dumping.stacks import Stack
-from monitor.dumping.values import Describer, Keys, Late, Tensors, object_text, with_member
+from monitor.dumping.values import Deferred, Describer, Keys, Late, Tensors, object_text, with_member
 from monitor.records.dump import Entry
 
 REPEAT = 1_000_000
@@ -34,7 +34,7 @@ _MARK = "\0"  # JSON text never holds one
 class _LateValue:
     """Stands in the content as its index between two `_MARK`s, until the entry is written."""
 
-    described: str | Late
+    described: str | Late | Deferred
     held: Any = None
     """The tensor, where it is saved only if the entry turns out to be kept."""
     stem: str = ""
@@ -85,7 +85,9 @@ class Collector:
         self.settings = settings
         self.output = output
         self.lock = threading.RLock()
-        self.filter = Filter(settings.calls, modules_bring_contents=settings.has_apis)
+        self.filter = Filter(
+            settings.calls, modules_bring_contents=settings.has_apis, has_values=settings.level != "L2"
+        )
         self.reads = settings.task != "structure"
         self.thread = _Thread()
         self._tensors = tensors
@@ -157,6 +159,9 @@ class Collector:
         self._reading = (call, may_change)
         return self._describe(value, path)
 
+    def defer(self, call: Call, key: str, value: Deferred) -> None:
+        call.content[key] = _mark(call, _LateValue(value))
+
     def end(self, call: Call) -> None:
         if call.is_module and (modules := self.thread.modules) and modules[-1] is call:
             modules.pop()
@@ -178,7 +183,7 @@ class Collector:
             self._tensors.send()
         while waiting:
             late = (value.described for value in waiting[0].late or ())
-            if not (wait or all(isinstance(value, str) or value.reading.source.ready() for value in late)):
+            if not (wait or all(isinstance(value, str) or value.source.ready() for value in late)):
                 if time.monotonic() > self._send_at:
                     self._tensors.send()
                     self._send_at = time.monotonic() + SEND_SECONDS
@@ -204,9 +209,7 @@ class Collector:
             value.stem = ".".join(map(str, (call.name, *path)))
             if not self._overflow:
                 self._save(value)
-        call.late = call.late or []
-        call.late.append(value)
-        return f"{_MARK}{len(call.late) - 1}{_MARK}"
+        return _mark(call, value)
 
     def _save(self, value: _LateValue) -> None:
         if value.held is not None:
@@ -232,6 +235,12 @@ class Collector:
             call.direction == "forward" or call.number >= REPEAT or self._overflow or not self.filter.forward
         )
         self.output.add(call.name, text, parent, call.stack.frames if has_own_stack else None)
+
+
+def _mark(call: Call, value: _LateValue) -> str:
+    call.late = call.late or []
+    call.late.append(value)
+    return f"{_MARK}{len(call.late) - 1}{_MARK}"
 
 
 def _filled_in(marked: str, late: list[_LateValue]) -> str:

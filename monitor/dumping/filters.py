@@ -7,13 +7,9 @@ from monitor.records.dump import EntryName
 
 
 class Filter:
-    def __init__(self, calls: Calls, *, modules_bring_contents: bool) -> None:
-        def wanted(one: str, other: str) -> bool:
-            modes = calls.data_mode
-            return "all" in modes or one in modes or other not in modes
-
-        self.forward, self.backward = wanted("forward", "backward"), wanted("backward", "forward")
-        self.input, self.output = wanted("input", "output"), wanted("output", "input")
+    def __init__(self, calls: Calls, *, modules_bring_contents: bool, has_values: bool = True) -> None:
+        self.forward, self.backward = calls.wants("forward"), calls.wants("backward")
+        self.input, self.output = has_values and calls.wants("input"), has_values and calls.wants("output")
         self._parts, self._saved_parts = calls.list, calls.tensor_list
         self._modules_bring_contents = modules_bring_contents
         self._first = calls.scope[0] if calls.scope else None

@@ -107,7 +107,8 @@ class Output:
         if directory.exists() and "replaced" not in self._told:
             self._told.add("replaced")
             logger.warning("%s holds an earlier dump, which is replaced.", directory)
-        has_tensors = settings.task in ("tensor", "overflow_check") or settings.calls.tensor_list
+        saves = settings.task in ("tensor", "overflow_check") or settings.calls.tensor_list
+        has_tensors = saves and settings.level != "L2"
         header = {"task": settings.task, "level": settings.real_level, "framework": self._tensors.framework}
         data = {"dump_data_dir": str(directory / TENSOR_DIRECTORY) if has_tensors else None}
         self._writer = DumpWriter(directory, header | data, extra_info=settings.extra_info)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from monitor.recording.readings import Reading
+from monitor.recording.readings import Pending, Reading
 
 MAX_DEPTH = 8
 MAX_ITEMS = 50_000
@@ -35,8 +35,22 @@ class Late(NamedTuple):
     reading: Reading
     tail: str
 
+    @property
+    def source(self) -> Pending:
+        return self.reading.source
+
     def text(self) -> str:
         return self.head + statistics_text(self.reading) + self.tail
+
+
+class Deferred(NamedTuple):
+    """Any other text that depends on numbers from a device."""
+
+    source: Pending
+    describe: Callable[[Any], str]
+
+    def text(self) -> str:
+        return self.describe(self.source.result())
 
 
 class Tensors(Protocol):

@@ -61,6 +61,8 @@ _IGNORED = _words(
 _IGNORED_NAMESPACES = ("profiler", "prim")
 _EXPOSING = _words("data_ptr numpy untyped_storage storage _typed_storage __array__ __dlpack__")
 _UNWRITTEN = _words("empty empty_like empty_strided empty_permuted new_empty new_empty_strided resize_ resize_as_")
+_NPU_IGNORED = _words("get_npu_format get_storage_size npu_change_data_ptr")
+_NPU_UNWRITTEN = _words("empty_with_format unsafe_empty_with_format empty_with_swapped_memory npu_alloc_float_status")
 _WRITE_UNANNOUNCED = ("batch_norm", "instance_norm", "rrelu", "fake_quant", "embedding")
 """They update statistics or weights, and their names do not say so."""
 _SHAPING = _UNWRITTEN | _words(
@@ -115,6 +117,8 @@ def _operator(packet: OpOverloadPacket) -> Api | None:
     label = f"{_PREFIXES.get(namespace, namespace)}.{name}"
     if namespace == "aten":
         return Api(label, writes=_writes(name), unread_output=name in _UNWRITTEN, risk=_risk(name))
+    if namespace == "npu":
+        return None if name in _NPU_IGNORED else Api(label, writes=Writes.ANY, unread_output=name in _NPU_UNWRITTEN)
     # A functional collective's result is on its way until `wait_tensor`.
     return Api(label, writes=Writes.ANY, unread_output="c10d" in namespace and name != "wait_tensor")
 

@@ -6,6 +6,7 @@ import json
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -19,6 +20,7 @@ from monitor.pytorch.dump.call_sites import arguments_at, caller_of, label_at
 from monitor.pytorch.dump.context import Context
 from monitor.pytorch.dump.routes import api_route
 from monitor.pytorch.dump.tensors import Unread
+from monitor.pytorch.hooks import Hook
 from monitor.pytorch.nested import tensors_in
 
 _LEAST_RISK = {"ALL": 0, "FOCUS": 1, "CORE": 2}
@@ -54,10 +56,13 @@ class ApiCalls:
         self._collector = context.collector
         self._least_risk = _LEAST_RISK[context.collector.settings.risk_level]
         self._before, self._after, self._raised = map(context.guard, (self.begin, self._end, self.end_raised))
+        self._watch = context.watch and (context.guard(context.watch.before), context.guard(context.watch.after))
 
     def run(self, api: Api, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         running = Running(api, args, kwargs)
         self._before(running, sys._getframe(1))
+        if self._watch and running.call and running.call.kept:
+            func = partial(_between, *self._watch, running.call, func)
         try:
             result = func(*args, **kwargs)
         except BaseException as error:
@@ -111,6 +116,14 @@ class ApiCalls:
         if made and call.backward_listed and torch.is_grad_enabled():
             route = api_route(tensors_in(result), made, is_linear=api.label == "Functional.linear")
             self._context.backward.follow(call, route, made.start)
+
+
+def _between(before: Hook, after: Hook, call: Call, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    before(call)
+    try:
+        return func(*args, **kwargs)
+    finally:
+        after(call)
 
 
 def _narrows(running: Running) -> bool:

@@ -15,6 +15,7 @@ from monitor.dumping.collector import Call, Collector
 from monitor.dumping.stacks import Stacks
 from monitor.pytorch.dump.gradients import BackwardEntries
 from monitor.pytorch.dump.tensors import TorchTensors
+from monitor.pytorch.dump.watch import Watch
 from monitor.pytorch.hooks import Hook, shield
 
 
@@ -22,14 +23,15 @@ class Context:
     alone: ClassVar[Context | None] = None
     """Set while a replay runs, whose calls are no part of any other dump."""
 
-    def __init__(self, collector: Collector, tensors: TorchTensors, stacks: Stacks) -> None:
+    def __init__(self, collector: Collector, tensors: TorchTensors, stacks: Stacks, watch: Watch | None) -> None:
         self.collector = collector
         self.tensors = tensors
         self.stacks = stacks
+        self.watch = watch
         self.active = False
         self.in_token_range = True
         self.apis_paused = False
-        self.backward = BackwardEntries(collector, self.guard)
+        self.backward = BackwardEntries(collector, self.guard, watch)
         self.on_call: Callable[[Call, Any, dict[str, Any], list[Tensor]], None] | None = None
         """Told of each API call before it runs: its arguments, and the tensors that it may write."""
         self._outer_task = torch._C._current_graph_task_id()

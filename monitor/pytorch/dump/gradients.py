@@ -17,6 +17,7 @@ from monitor.dumping.collector import Call, Collector
 from monitor.dumping.values import NULL
 from monitor.pytorch.backward import engine
 from monitor.pytorch.dump.routes import Port, Route
+from monitor.pytorch.dump.watch import Watch
 from monitor.pytorch.hooks import Hook, tensor_hook
 
 Gradients = Sequence[Tensor | None]
@@ -59,8 +60,11 @@ class _Open:
 
 
 class BackwardEntries:
-    def __init__(self, collector: Collector, guard: Callable[[Callable[..., object]], Hook]) -> None:
+    def __init__(
+        self, collector: Collector, guard: Callable[[Callable[..., object]], Hook], watch: Watch | None
+    ) -> None:
         self._collector = collector
+        self._watch = watch
         self._order = itertools.count()
         self._open: dict[int, dict[_Tap, _Open]] = {}
         """By graph task."""
@@ -68,6 +72,7 @@ class BackwardEntries:
         self._parameter_hooks: dict[tuple[str, int], tuple[RemovableHandle, Tensor]] = {}
         self._on_node, self._on_parameter = guard(self._node_ran), guard(self._parameter_gradient)
         self._on_passage, self._on_end = guard(self._passed), guard(self._end_task)
+        self._on_node_start = guard(lambda tap, number, _gradients: self._state(tap, number))
         self.on_gradients: Callable[[Call, int, Tensor], None] | None = None
         """Told of each gradient that arrives at a call."""
 
@@ -79,6 +84,8 @@ class BackwardEntries:
         tap = _Tap(forward, first_node, next(self._order), route, summed, 0 if forward.is_module else len(ports))
         for node, (arriving, leaving) in ports.items():
             node.register_hook(partial(self._on_node, tap, node._sequence_nr(), arriving, leaving))
+            if self._watch and not forward.is_module:
+                node.register_prehook(partial(self._on_node_start, tap, node._sequence_nr()))
 
     def follow_passage(self, forward: Call, tensor: Any, slot: int, input_count: int) -> None:
         """For a module that made no node: its entry shows the whole gradient of the tensor that it passed on."""
@@ -109,14 +116,17 @@ class BackwardEntries:
             engine.queue_callback(partial(self._on_end, task))
         return task
 
-    def _node_ran(
-        self, tap: _Tap, number: int, arriving: list[Port], leaving: list[Port], results: Gradients, given: Gradients
-    ) -> None:
+    def _state(self, tap: _Tap, number: int) -> tuple[dict[_Tap, _Open], _Open]:
         opened, thread = self._open[self._task()], threading.get_ident()
         # A thread runs nodes from the newest to the oldest, so every call that began after this one is done.
         if done := [other for other, state in opened.items() if other.first_node > number and state.thread == thread]:
             self._close(opened, done)
-        state = opened.get(tap) or self._begin(opened, tap, thread)
+        return opened, opened.get(tap) or self._begin(opened, tap, thread)
+
+    def _node_ran(
+        self, tap: _Tap, number: int, arriving: list[Port], leaving: list[Port], results: Gradients, given: Gradients
+    ) -> None:
+        opened, state = self._state(tap, number)
         if state.call.content is not None:
             for port in arriving:
                 if port.slot not in state.arrived and (gradient := _at(port, given)) is not None:
@@ -124,7 +134,7 @@ class BackwardEntries:
                     self._read(state, "input", port.slot, gradient)
                     if self.on_gradients:
                         self.on_gradients(tap.forward, port.slot, gradient)
-            for port in leaving:
+            for port in leaving if "output" in state.sides else ():
                 if (gradient := _at(port, results)) is None:
                     continue
                 if port.slot in tap.summed:
@@ -146,6 +156,8 @@ class BackwardEntries:
             state.sides["input"] = [NULL] * tap.route.inputs
         if chosen.output:
             state.sides["output"] = [NULL] * tap.route.outputs
+        if self._watch and call.kept and not call.is_module:
+            self._watch.before(call)
         return state
 
     def _read(self, state: _Open, side: str, slot: int, gradient: Tensor) -> None:
@@ -155,6 +167,8 @@ class BackwardEntries:
     def _close(self, opened: dict[_Tap, _Open], taps: list[_Tap]) -> None:
         for tap in sorted(taps, key=lambda tap: (-tap.first_node, tap.order)):
             state = opened.pop(tap)
+            if self._watch and state.call.kept and not state.call.is_module:
+                self._watch.after(state.call)
             for slot, total in state.sums.items():
                 self._read(state, "output", slot, total)
             if (content := state.call.content) is not None:

@@ -13,6 +13,7 @@ from typing import Any
 from torch import Tensor
 
 from monitor.dumping.values import NO_STATISTICS, statistics_text
+from monitor.pytorch import npu
 from monitor.pytorch.backward import in_backward, inside_custom_function
 from monitor.pytorch.measure import Meter, readable
 from monitor.recording.readings import Reading
@@ -46,6 +47,7 @@ class Memo:
         self._meter = meter
         self._known: dict[int, tuple[weakref.ref[Tensor], int, dict[Any, Statistics]]] = {}
         self._exposed: set[int] = set()
+        self._has_npu = npu.backend() is not None
 
     def statistics(self, tensor: Tensor, owner: Tensor) -> Statistics:
         """For a tensor of no subclass, and not nested. `owner` is its base, or itself."""
@@ -76,6 +78,9 @@ class Memo:
 
     def forget(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:
+            # The combined buffer of an NPU's fused optimizer holds other tensors, though they are no views of it.
+            if self._has_npu and not tensor.is_cpu:
+                self._known.clear()
             self._known.pop(_memory(tensor), None)
 
     def expose(self, tensors: Iterable[Tensor]) -> None:

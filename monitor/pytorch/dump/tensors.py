@@ -83,7 +83,7 @@ class TorchTensors:
         self._meter.send()
 
     def _is_usual(self, tensor: Tensor) -> bool:
-        return self._summary_mode == "statistics" and not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+        return self._summary_mode == "statistics" and (tensor.is_cpu or not _is_captured(tensor))
 
     def _describe_any(self, given: Any) -> str | Late:
         is_read = not isinstance(given, Unread)
@@ -103,7 +103,7 @@ class TorchTensors:
             )
             kind, tensor = "torch.distributed.tensor.DTensor", tensor._local_tensor
         shape = (tensor.numel(),) if tensor.is_nested else tuple(map(int, tensor.shape))
-        is_read = is_read and not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+        is_read = is_read and not _is_captured(tensor)
         return self._with_statistics(tensor_head(kind, tensor.dtype, shape), tensor if is_read else None, members)
 
     def _with_statistics(self, head: str, elements: Tensor | None, members: dict[str, Any]) -> str | Late:
@@ -115,6 +115,12 @@ class TorchTensors:
                 statistics = self.memo.measure(elements)
         tail = f", {json.dumps(members)[1:]}" if members else "}"
         return head + statistics + tail if isinstance(statistics, str) else Late(head, statistics, tail)
+
+
+def _is_captured(tensor: Tensor) -> bool:
+    """Into a graph, of which our operators must not become a part."""
+    kind = tensor.device.type
+    return kind in ("cuda", "npu") and torch.get_device_module(kind).is_current_stream_capturing()
 
 
 def _from_numpy(array: Any) -> Tensor | None:

@@ -16,14 +16,15 @@ from monitor.pytorch.dump.interception import Interception, drop_stale_modes
 from monitor.pytorch.dump.modules import ModuleCalls
 from monitor.pytorch.dump.saved import SavedValues
 from monitor.pytorch.dump.tensors import TorchTensors
+from monitor.pytorch.dump.watch import Watch
 from monitor.pytorch.hooks import shield
 from monitor.pytorch.inventory import Inventory
 from monitor.recording.exits import close_at_exit
 
 
 class Tracer:
-    def __init__(self, collector: Collector, tensors: TorchTensors, stacks: Stacks) -> None:
-        self.context = context = Context(collector, tensors, stacks)
+    def __init__(self, collector: Collector, tensors: TorchTensors, stacks: Stacks, watch: Watch | None = None) -> None:
+        self.context = context = Context(collector, tensors, stacks, watch)
         self.interception = Interception(context) if collector.settings.has_apis else None
         self.attached = False
         self._collector = collector
@@ -107,6 +108,8 @@ class Tracer:
     def _finish_calls(self) -> None:
         self._modules.finish()
         self.context.backward.finish()
+        if self.context.watch:
+            self.context.watch.finish()
         if self.interception:
             self.interception.collectives.finish()
 
