@@ -63,7 +63,7 @@ def test_a_weight_is_read_again_after_a_fused_step(torch_npu, dumping):
         model(inputs)
         optimizer.step()
         model(inputs)
-    assert_value(dumping.files()["Functional.linear.2.forward"]["input_args"][1], model[0].weight)
+    assert_value(dumping.files()["Functional.linear.3.forward"]["input_args"][1], model[2].weight)
 
 
 def test_nothing_is_added_to_a_captured_graph(torch_npu, dumping):

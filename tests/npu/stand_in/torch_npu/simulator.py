@@ -100,7 +100,7 @@ def on_host(value):
 def point_at(tensor, host):
     memory = host.untyped_storage()
     storage = torch._C._construct_storage_from_data_pointer(memory.data_ptr(), DEVICE, memory.nbytes())
-    storage.host = memory
+    storage.host, storage.resizable = memory, lambda: True  # as the device's own memory is
     place = (host.storage_offset(), host.shape, host.stride())
     aten.set_.source_Storage_storage_offset.redispatch(_CPU_KEY, tensor, storage, *place)
     return tensor
