@@ -12,9 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from monitor.pytorch.measure import portable
+from monitor.pytorch.measure import cuda, portable
+from monitor.pytorch.measure.device_rows import DeviceRows
 from monitor.pytorch.measure.layouts import is_dense, local, readable, stored_elements
-from monitor.pytorch.measure.transfer import DevicePage, fetch
+from monitor.pytorch.measure.transfer import fetch
 from monitor.recording.readings import EMPTY_TENSOR, PAGE_ROWS, Derived, HostPage, Pending, Reading, Ready, many
 from monitor.records.histogram import LAST_BIN
 from monitor.records.kinds import TENSOR_OPS
@@ -63,6 +64,16 @@ def _for_cpu_kernels(values: Tensor) -> Tensor | None:
     return values.to(exact, memory_format=torch.contiguous_format, copy=True)
 
 
+def _for_cuda_kernels(values: Tensor) -> Tensor | None:
+    """As `_for_cpu_kernels`."""
+    if cuda.takes(values):
+        return values
+    if values.numel() > portable.PIECE or not cuda.serves(values.device):
+        return None
+    copy = values.to(cuda.wanted_dtype(values), memory_format=torch.contiguous_format, copy=True)
+    return copy if cuda.takes(copy) else None
+
+
 def _with_implicit_zeros(row: int, stored: int, implicit: int, eps: float, page: Any) -> Any:
     norm, low, high, mean, zeros, nans, infs = np.ma.getdata(page)[row].tolist()
     size = stored + implicit
@@ -79,7 +90,7 @@ class Meter:
         self._eps = eps
         self._on_unreadable = on_unreadable
         self._page = HostPage()
-        self._device_pages: dict[torch.device, DevicePage] = {}
+        self._on_devices = DeviceRows(eps)
 
     def measure(self, tensor: Tensor, scale: Scale = 1.0) -> Reading | None:
         """The `TENSOR_OPS` of `tensor / scale`; None for a tensor whose elements cannot be read."""
@@ -90,10 +101,10 @@ class Meter:
         return self._measure_any(tensor, scale)
 
     def measure_each(self, tensors: Sequence[Tensor], scale: Scale = 1.0) -> Sequence[Reading | None]:
-        """As `measure`, in one call of the kernel where all the tensors are of the commonest kind."""
+        """As `measure`, in one call of the kernel where all the tensors are of the commonest kind, or on CUDA."""
         addresses = list(map(plain_address, tensors))
         if not tensors or not all(addresses):
-            return [self.measure(tensor, scale) for tensor in tensors]
+            return self._measure_mixed(tensors, scale)
         dtypes, shapes = [tensor.dtype for tensor in tensors], [tensor.shape for tensor in tensors]
         work = np.array([list(map(_summary_worker, dtypes)), addresses, list(map(Tensor.numel, tensors))])
         return many(Reading, repeat(self._summarise_each(work, scale)), count(), shapes, map(_dtype_text, dtypes))
@@ -114,9 +125,20 @@ class Meter:
             counts = Ready(
                 cpu.count_bins(element_type, _OPENMP, threads, dense.data_ptr(), dense.numel(), float(scale))
             )
+        elif (dense := _for_cuda_kernels(values)) is not None:
+            with self._on_devices.kernels(dense.device) as kernels:
+                (counts,) = kernels.count_bins([dense], scale)
         else:
             counts = fetch(portable.count_bins(values, _on(values.device, scale)))
         return Derived(partial(_with_more_zeros, implicit), counts) if implicit else counts
+
+    def count_bins_each(self, tensors: Sequence[Tensor | None], scale: Scale = 1.0) -> list[Pending | None]:
+        """As `count_bins`, in one launch for each CUDA device. None gives None."""
+        found: dict[int, Pending] = {}
+        for device, group in cuda.by_device(None if t is None else local(t) for t in tensors).items():
+            with self._on_devices.kernels(device) as kernels:
+                found.update(zip(group, kernels.count_bins(list(group.values()), scale), strict=True))
+        return [None if t is None else found.get(place) or self.count_bins(t, scale) for place, t in enumerate(tensors)]
 
     def sign_agreement(self, left: Tensor, right: Tensor) -> Reading | None:
         if left.shape != right.shape:
@@ -125,10 +147,23 @@ class Meter:
         if all(addresses) and left.dtype is right.dtype:
             element_type, threads = _ELEMENT_TYPES[left.dtype], torch.get_num_threads()
             return self.constant(cpu.sign_agreement(element_type, _OPENMP, threads, *addresses, left.numel()))
-        if not (readable(left) and readable(right) and left.numel()):
+        if _is_cuda_pair(left, right):
+            return self._cuda_agreements([left], [right])[0]
+        if not (readable(left) and readable(right) and left.numel()) or cuda.is_capturing(left.device):
             return None
         left, right = _real_and_strided(left), _real_and_strided(right)
         return self.measure(portable.sign_agreement(left, right.to(left.device)).float())
+
+    def sign_agreement_each(self, pairs: Sequence[tuple[Tensor, Tensor]]) -> list[Reading | None]:
+        """As `sign_agreement`, in one launch for each CUDA device."""
+        groups: dict[torch.device, dict[int, tuple[Tensor, Tensor]]] = {}
+        for place, (left, right) in enumerate(pairs):
+            if _is_cuda_pair(left, right):
+                groups.setdefault(left.device, {})[place] = left, right
+        found: dict[int, Reading] = {}
+        for group in groups.values():
+            found.update(zip(group, self._cuda_agreements(*zip(*group.values(), strict=True)), strict=True))
+        return [found.get(place) or self.sign_agreement(*pair) for place, pair in enumerate(pairs)]
 
     def constant(self, value: float) -> Reading:
         """The reading of a 0-d tensor that holds a finite value."""
@@ -138,8 +173,7 @@ class Meter:
 
     def send(self) -> None:
         """Starts the copy of all that was measured on devices. A full page is sent by itself."""
-        while self._device_pages:
-            self._device_pages.popitem()[1].send()
+        self._on_devices.send()
 
     def _next_row(self) -> tuple[HostPage, int]:
         page = self._page
@@ -160,9 +194,29 @@ class Meter:
         cpu.summarise_each(work, _OPENMP, torch.get_num_threads(), self._eps, float(scale), page.values)
         return page
 
+    def _measure_mixed(self, tensors: Sequence[Tensor], scale: Scale) -> list[Reading | None]:
+        found: dict[int, Reading] = {}
+        for device, group in cuda.by_device(map(local, tensors)).items():
+            with self._on_devices.kernels(device) as kernels:
+                page, first = kernels.summarise_each(list(group.values()), scale)
+            for row, (place, tensor) in enumerate(group.items(), first):
+                found[place] = Reading(page, row, tensor.shape, _dtype_text(tensor.dtype))
+        return [found.get(place) or self.measure(tensor, scale) for place, tensor in enumerate(tensors)]
+
+    def _cuda_agreements(self, lefts: Sequence[Tensor], rights: Sequence[Tensor]) -> list[Reading]:
+        with self._on_devices.kernels(lefts[0].device) as kernels:
+            page, first = kernels.sign_agreements(lefts, rights)
+        return [Reading(page, first + place, (), "torch.float32") for place in range(len(lefts))]
+
+    def _summarise_on_cuda(self, tensor: Tensor, scale: Scale) -> tuple[Pending, int]:
+        with self._on_devices.kernels(tensor.device) as kernels:
+            return kernels.summarise(tensor, scale)
+
     def _measure_any(self, tensor: Tensor, scale: Scale) -> Reading | None:
         tensor = local(tensor)
-        if not readable(tensor):
+        if cuda.takes(tensor):
+            return Reading(*self._summarise_on_cuda(tensor, scale), tensor.shape, _dtype_text(tensor.dtype))
+        if not readable(tensor) or cuda.is_capturing(tensor.device):
             self._on_unreadable(tensor)
             return None
         values, shape, implicit = stored_elements(tensor)
@@ -171,24 +225,25 @@ class Meter:
             source, row = EMPTY_TENSOR, 0
         elif (dense := _for_cpu_kernels(values)) is not None:
             source, row = self._summarise(_summary_worker(dense.dtype), dense.data_ptr(), dense.numel(), scale)
+        elif (dense := _for_cuda_kernels(values)) is not None:
+            source, row = self._summarise_on_cuda(dense, scale)
         else:
-            source, row = self._queue(portable.summarise(values, self._eps, _on(values.device, scale)))
+            source, row = self._on_devices.add(portable.summarise(values, self._eps, _on(values.device, scale)))
         if implicit:
             stored = math.prod(shape) - implicit
             source, row = Derived(partial(_with_implicit_zeros, row, stored, implicit, self._eps), source), 0
         return Reading(source, row, shape, _dtype_text(tensor.dtype))
 
-    def _queue(self, summary: Tensor) -> tuple[DevicePage, int]:
-        page = self._device_pages.setdefault(summary.device, DevicePage())
-        row = len(page.rows)
-        page.rows.append(summary)
-        if row + 1 == PAGE_ROWS:
-            self._device_pages.pop(summary.device).send()
-        return page, row
-
 
 def _on(device: torch.device, scale: Scale) -> Scale:
     return scale.to(device, non_blocking=device.type != "cpu") if isinstance(scale, Tensor) else scale
+
+
+def _is_cuda_pair(left: Tensor, right: Tensor) -> bool:
+    """Whether the kernels take both, with matching elements at matching places."""
+    if not (cuda.takes(left) and cuda.takes(right) and left.device == right.device and left.shape == right.shape):
+        return False
+    return left.stride() == right.stride() or (left.is_contiguous() and right.is_contiguous())
 
 
 def _real_and_strided(tensor: Tensor) -> Tensor:
