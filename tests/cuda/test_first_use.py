@@ -7,7 +7,9 @@ import torch
 from support import oracle
 from support.models import mlp, sgd
 
-from monitor.pytorch.measure import cuda
+from monitor.pytorch.measure import Meter, cuda
+from monitor.pytorch.measure.cuda import streams
+from monitor.pytorch.measure.transfer import DevicePage
 
 
 def assert_falls_back(device, recording, caplog, reason):
@@ -75,3 +77,15 @@ def test_the_interpreter_is_never_given_a_gpu_address(device, monkeypatch):
     monkeypatch.setattr(check, "INTERPRETED", True)
     with pytest.raises(check.KernelFault, match="TRITON_INTERPRET"):
         check.check(torch.device("cuda:0"))
+
+
+def test_portable_rows_also_leave_on_their_own_stream(device, first_use, monkeypatch):
+    monkeypatch.setenv("TRAINERMON_TRITON", "0")
+    meter, side, sent_on, send = Meter(1e-8, print), streams.backend.Stream(), [], DevicePage.send
+    monkeypatch.setattr(DevicePage, "send", lambda page: (sent_on.append(streams.current_stream(device)), send(page)))
+    with streams.backend.stream(side):
+        late = meter.measure(torch.full((9,), 2.0, device=device))
+    early = meter.measure(torch.ones(4, device=device))
+    meter.send()
+    assert [reading.source.result()[reading.row, 0] for reading in (late, early)] == [6, 2]
+    assert sent_on == [side, streams.current_stream(device)]
