@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import FunctionType
 from typing import Any
 
@@ -37,6 +37,18 @@ class Mode(TorchFunctionMode):
     def leave_stack(self) -> None:
         """Wherever it is: the user's modes may have been entered above it."""
         put_modes(mode for mode in take_modes() if mode is not self)
+
+    def step_aside(self) -> Callable[[], None]:
+        """Leaves the stack that it is on. The result puts it back in the same place."""
+        modes = take_modes()
+        place = modes.index(self)
+        put_modes(mode for mode in modes if mode is not self)
+
+        def come_back() -> None:
+            modes = [mode for mode in take_modes() if mode is not self]
+            put_modes([*modes[:place], self, *modes[place:]])
+
+        return come_back
 
 
 def take_modes() -> list[Any]:
