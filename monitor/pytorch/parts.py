@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
+from inspect import isfunction
 from typing import Any
 
 from torch import nn
@@ -11,6 +13,7 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 from monitor.messages import InputError, warn
+from monitor.pytorch.accelerate import find_scaler
 from monitor.pytorch.inventory import Inventory
 from monitor.pytorch.stacks import StackOptimizer, engine_optimizers, find_homes, is_a, own_optimizer
 
@@ -30,6 +33,7 @@ class Parts:
         if scaler is not None and not isinstance(scaler, GradScaler):
             raise InputError(f"scaler= takes a torch.amp.GradScaler, not a {type(scaler).__name__}.")
         real: list[AnyOptimizer] = [*engine_optimizers(models)] or _real_optimizers(optimizers)
+        scaler = find_scaler(optimizers) if scaler is None else scaler
         inventory = Inventory(models, find_homes(models, real))
         own = {id(weight.held) for weight in inventory.weights}
         if any((held := parameter_ids(optimizer)) and own.isdisjoint(held) for optimizer in real):
@@ -52,7 +56,13 @@ def check_models(models: Sequence[Any]) -> None:
 
 def has_closure(args: Sequence[Any], kwargs: dict[str, Any] | None) -> bool:
     """For the arguments that an optimizer's step hook gets, the first of which is the optimizer."""
-    return any(map(callable, (*args[1:], (kwargs or {}).get("closure"))))
+    return any(callable(one) and not _is_empty(one) for one in (*args[1:], (kwargs or {}).get("closure")))
+
+
+def _is_empty(closure: Any) -> bool:
+    """Lightning passes a closure even where the user gave none. No backward will come in it."""
+    bound = closure.args if isinstance(closure, partial) else ()
+    return any(isfunction(one) and one.__name__ == "do_nothing_closure" for one in bound)
 
 
 def parameter_ids(optimizer: AnyOptimizer) -> list[int]:
