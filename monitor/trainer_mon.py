@@ -149,7 +149,10 @@ class TrainerMon:
         """Plain values for a checkpoint: the run, the next step, and what the rules have learnt."""
         if self._session:
             checkpoints = [dict(checkpoint) for checkpoint in self._extensions.journal.checkpoints]
-            return {"version": STATE_VERSION, **self._session.state(), "checkpoints": checkpoints}
+            state = {"version": STATE_VERSION, **self._session.state(), "checkpoints": checkpoints}
+            if self._loaded_state and not self._settings.run_id:  # the rank that saves may not be one that records
+                state["run_id"] = self._loaded_state["run_id"] or state["run_id"]
+            return state
         return dict(self._loaded_state or {"version": STATE_VERSION, "run_id": None, "step": 0, "rules": {}})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

@@ -1,0 +1,1 @@
+"""Callbacks for trainers. Each module loads its trainer's library, so none is imported here."""
