@@ -117,7 +117,9 @@ class MonitorCallback:
             handle = loss.register_hook(partial(self._attempt, LOSS, queue))
 
     def _accept_stop(self, stop: TrainingStopped, scaler: Any, optimizers: Sequence[Any]) -> None:
-        """Every rank raises it in the same step, so all leave the loop together."""
+        """A rank that left the loop alone would keep the others waiting, so there the exception ends the job."""
+        if self._place[1] > 1:
+            raise stop
         self.stopped_by = stop.incident
         if scaler is not None:
             _finish_scalers_step(scaler, optimizers)

@@ -19,6 +19,8 @@ from support import oracle, stacks, trainers
 from support.stacks import CLIP, MICRO_STEPS, STEPS, Block
 from support.trainers import assert_like_the_oracle, config, finished, samples, scalar
 
+from monitor import TrainingStopped
+
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.skipif(not all(map(find_spec, ["accelerate", "deepspeed", "lightning"])), reason="needs `dev`"),
@@ -38,6 +40,15 @@ def data_for(spoilt):
     return [pair[index // 4 % 2] for index, pair in enumerate(pairs)]
 
 
+def outcome(train, callbacks):
+    try:
+        train()
+    except TrainingStopped as stop:
+        callbacks[0].monitor.close()
+        return "raised", stop.incident.step
+    return "returned", callbacks and callbacks[0].stopped_by and callbacks[0].stopped_by.step
+
+
 def hugging_face(name, settings, stack=None, spoilt=None, checkpoint=None):
     from accelerate import DistributedType, PartialState
 
@@ -55,12 +66,8 @@ def hugging_face(name, settings, stack=None, spoilt=None, checkpoint=None):
     with mock.patch.object(PartialState, "_prepare_backend", return_value=backend):
         arguments |= {"use_cpu": not stack, "adam_epsilon": 1e-3, "learning_rate": stacks.RATE, "optim": "adamw_torch"}
         trainer = trainers.hugging_face(f"{name}_trainer", callbacks, None, data_for(spoilt), False, **arguments)
-        trainer.train(checkpoint)
-    return {
-        "weights": local_weights(trainer.model),
-        "logs": trainer.state.log_history,
-        "stopped_by": callbacks and callbacks[0].stopped_by,
-    }
+        ended = outcome(partial(trainer.train, checkpoint), callbacks)
+    return {"weights": local_weights(trainer.model), "logs": trainer.state.log_history, "ended": ended}
 
 
 def lightning(name, settings, stack=None, spoilt=None):
@@ -95,8 +102,8 @@ def lightning(name, settings, stack=None, spoilt=None):
     arguments = {"strategy": strategy[stack](), "devices": 2, "logger": logger, "log_every_n_steps": 1}
     trainer, model = trainers.lightning_trainer(library, callbacks, **arguments), Module()
     own = [sample for index, sample in enumerate(data_for(spoilt)) if index // 4 % 2 == dist.get_rank()]
-    trainer.fit(model, trainers.loader(own), trainers.loader(samples(1)))
-    return {"weights": local_weights(model), "stopped_by": callbacks and callbacks[0].stopped_by}
+    ended = outcome(partial(trainer.fit, model, trainers.loader(own), trainers.loader(samples(1))), callbacks)
+    return {"weights": local_weights(model), "ended": ended}
 
 
 TRAINERS = {"hugging_face": hugging_face, "lightning": lightning}
@@ -197,7 +204,7 @@ def test_one_rank_may_record_alone(root, trainer, only):
 def test_a_nan_on_one_rank_ends_the_training_of_both(root, trainer):
     wanted = stacks.expected(2, has_groups=trainer == "lightning")["param_updated"][0]
     for result in results(root, f"{trainer}_stopped"):
-        assert result["stopped_by"].step == 1
+        assert result["ended"] == ("raised", 1)
         torch.testing.assert_close(result["weights"], list(wanted.values()))
     first = finished(root / f"{trainer}_stopped").incidents[0]
     assert (first.rank, first.phase) == (1, "data")
