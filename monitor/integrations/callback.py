@@ -118,7 +118,7 @@ class MonitorCallback:
 
     def _accept_stop(self, stop: TrainingStopped, scaler: Any, optimizers: Sequence[Any]) -> None:
         """A rank that left the loop alone would keep the others waiting, so there the exception ends the job."""
-        if self._place[1] > 1:
+        if self._place[1] > 1 and not stop.is_agreed:
             raise stop
         self.stopped_by = stop.incident
         if scaler is not None:

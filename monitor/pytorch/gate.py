@@ -19,7 +19,7 @@ class Gate:
         self.stopping = False
 
     def guard(self, optimizer: AnyOptimizer | None, number: int, preview: Callable[[], Frame]) -> None:
-        """Before the update; with a closure, after each backward in it. `preview` gives the gradients' rows."""
+        """Before the update; with a closure, after each call of it. `preview` gives the gradients' rows."""
         settings = self._recorder.settings
         if not (settings.stop_on or settings.skip_on):
             return

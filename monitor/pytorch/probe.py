@@ -16,7 +16,7 @@ from monitor.pytorch.backward import BackwardTracker
 from monitor.pytorch.events import Update, Visit
 from monitor.pytorch.hooks import Hook, shield
 from monitor.pytorch.inventory import Inventory, Site, Weight
-from monitor.pytorch.measure import Meter, Scale
+from monitor.pytorch.measure import Meter, Scale, cuda
 from monitor.pytorch.stacks import is_a
 from monitor.recording.frame import Frame
 from monitor.recording.readings import Origin, Row, many
@@ -156,13 +156,15 @@ class Context:
         readings = self.meter.measure_each(tensors, scale)
         counts: Iterable[Any] = repeat(None)
         if histogram:
-            counts = [seen and self.meter.count_bins(t, scale) for t, seen in zip(tensors, readings, strict=True)]
+            counts = self.meter.count_bins_each([seen and t for t, seen in zip(tensors, readings, strict=True)], scale)
         rows = many(Row, map(_ORIGIN, weights), map(_NAME, weights), readings, counts)
         return {weight: row for weight, row in zip(weights, rows, strict=True) if row.reading}
 
     def _unreadable(self, tensor: Tensor) -> None:
         if is_a(tensor, "DTensor"):
             self.recorder.notice("DTensors that are partial sums", "Their values take communication to know.")
+        elif cuda.is_capturing(tensor.device):
+            self.recorder.notice("what runs in a CUDA graph", "Its replays call no hooks.")
         else:
             self.recorder.notice(
                 f"{type(tensor).__name__} of {tensor.dtype} on {tensor.device.type}",

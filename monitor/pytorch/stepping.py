@@ -66,6 +66,7 @@ class StepTracker:
                 self._handles.append(optimizer.watch(before, after))
             else:
                 self._handles += (optimizer.register_step_pre_hook(before), optimizer.register_step_post_hook(after))
+                self._handles.append(optimizer.register_step_pre_hook(untraced(self._screen_closure)))
 
     def use(self, context: Context | None) -> None:
         self._context = context
@@ -104,7 +105,8 @@ class StepTracker:
         """The one exception that we let into training, so it is raised outside every shield."""
         incident, self._stopped_by = self._stopped_by, None
         if incident:
-            raise TrainingStopped(incident)
+            agreement = self._recorder.agreement
+            raise TrainingStopped(incident, agreement is not None and not agreement.is_abandoned)
 
     def _loss_scale(self) -> Scale | None:
         return self._scaler.scale() if self._scaler else self._stacks[0].loss_scale() if self._stacks else None
@@ -187,7 +189,21 @@ class StepTracker:
             self._by_hand = self._start_update(None)
         for update, _ in self._open.values():
             self._emit("gradients_ready", update)
-            self._screen(update)
+
+    def _screen_closure(self, optimizer: AnyOptimizer, args: Any, kwargs: Any) -> Any:
+        """After the closure, not after its backward: a rank that records nothing sees none, and must vote too."""
+        settings, (update, depth) = self._recorder.settings, self._open.get(id(optimizer), (None, 0))
+        if not (update and depth == 1 and (settings.stop_on or settings.skip_on) and has_closure(args, kwargs)):
+            return None
+
+        def screened(closure: Callable[[], Any]) -> Any:
+            loss = closure()
+            untraced(self._screen)(update)
+            return loss
+
+        if callable(kwargs.get("closure")):
+            return args, kwargs | {"closure": partial(screened, kwargs["closure"])}
+        return (args[0], *(partial(screened, one) if callable(one) else one for one in args[1:])), kwargs
 
     def _after_optimizer_step(self, optimizer: AnyOptimizer, _args: Any = None, _kwargs: Any = None) -> None:
         key = id(optimizer)

@@ -23,9 +23,11 @@ IncidentCallback = Callable[[Incident], object]
 class TrainingStopped(RuntimeError):
     """Raised by the optimizer's `step` for an incident that `stop_on` chose. That step changed no weight."""
 
-    def __init__(self, incident: Incident) -> None:
+    def __init__(self, incident: Incident, is_agreed: bool = False) -> None:
         super().__init__(incident)
         self.incident = incident
+        self.is_agreed = is_agreed
+        """Whether the other ranks raise it too, in the same step."""
 
 
 @dataclass

@@ -131,7 +131,7 @@ def run_rank():
             run(f"{trainer}_{stack}", train, stack=stack)
         for only in (0, 1):
             run(f"{trainer}_rank{only}", train, settings={"module_ranks": [only]})
-        run(f"{trainer}_stopped", train, settings={"stop_on": ["non_finite"]}, spoilt=1)
+        run(f"{trainer}_stopped", train, settings={"stop_on": ["non_finite"], "module_ranks": [1]}, spoilt=1)
     run("resumed", hugging_face, checkpoint="hugging_face_None_trainer/checkpoint-2")
     dist.destroy_process_group()
 
@@ -204,7 +204,7 @@ def test_one_rank_may_record_alone(root, trainer, only):
 def test_a_nan_on_one_rank_ends_the_training_of_both(root, trainer):
     wanted = stacks.expected(2, has_groups=trainer == "lightning")["param_updated"][0]
     for result in results(root, f"{trainer}_stopped"):
-        assert result["ended"] == ("raised", 1)
+        assert result["ended"] == ("returned", 1)
         torch.testing.assert_close(result["weights"], list(wanted.values()))
     first = finished(root / f"{trainer}_stopped").incidents[0]
     assert (first.rank, first.phase) == (1, "data")

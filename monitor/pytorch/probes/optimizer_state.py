@@ -72,13 +72,14 @@ class MomentumAgreement(Probe):
         return self.features.momentum_agreement
 
     def gradients_ready(self, update: Update) -> None:
+        pairs = {}
         for weight in update.weights:
             gradient, momentum = self.context.gradient_of(weight), _momentum(update, weight)
-            if gradient is not None:
-                agreement = (
-                    self.meter.constant(1) if momentum is None else self.meter.sign_agreement(gradient, momentum)
-                )
-                self._readings[weight] = agreement
+            if gradient is not None and momentum is not None:
+                pairs[weight] = gradient, momentum
+            elif gradient is not None:
+                self._readings[weight] = self.meter.constant(1)
+        self._readings.update(zip(pairs, self.meter.sign_agreement_each(list(pairs.values())), strict=True))
 
     def after_update(self, update: Update) -> None:
         for weight in update.weights:
