@@ -73,6 +73,8 @@ class OriginFinder:
         """The origin that this entry shows: itself, or the earlier module whose -Inf now proves to be no mask."""
         name, leaves = EntryName.parse(entry.name), list(entry.leaves())
         explained, self.planted = self._close(entry, name), None
+        if isinstance(entry.content, dict) and entry.content.get("is_nan") is True and leaves:
+            self._note(Origin(entry, leaves[-1], "It set the NPU's overflow register."))
         inputs = calls.read_inputs(name, [leaf for leaf in leaves if leaf.side != "output"])
         self._follow_counts(name, leaves, inputs)
         if self._follow_unwritten(name, leaves, inputs) or not any(map(holds, leaves)):

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
+from monitor.pytorch.npu import fused
 from monitor.pytorch.parts import AnyOptimizer
 from monitor.pytorch.stacks import StackOptimizer
 from monitor.recording.frame import Frame
@@ -30,6 +31,8 @@ class Gate:
                 return
         if isinstance(optimizer, StackOptimizer):
             self._hidden[id(optimizer)], optimizer.passes_over = {}, True
+        elif fused.pause(optimizer):
+            self._hidden[id(optimizer)] = {}
         elif optimizer is not None:
             hidden = self._hidden.setdefault(id(optimizer), {})
             for group in optimizer.param_groups:
@@ -39,6 +42,7 @@ class Gate:
 
     def release(self, optimizer: AnyOptimizer) -> bool:
         """Gives the gradients back. True if the update was skipped."""
+        fused.resume(optimizer)
         hidden = self._hidden.pop(id(optimizer), None)
         for parameter, gradient in (hidden or {}).items():
             parameter.grad = gradient

@@ -287,7 +287,7 @@ def test_training_goes_on_after_an_exception_in_the_forward_or_the_backward(reco
 
 @pytest.mark.parametrize(
     "probe",
-    [probe for probe in PROBES if not re.search("routers|experts|rank's own|communication", probe.part)],
+    [probe for probe in PROBES if not re.search("routers|experts|rank's own|communication|overflow", probe.part)],
     ids=lambda probe: probe.part,
 )
 def test_a_probe_that_fails_is_switched_off_alone(recording, monkeypatch, caplog, probe):

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from monitor.pytorch.attention.operands import Unreadable, own_part, query_and_key
-from monitor.pytorch.measure.scores import Scores, Sequences, batched, on_device, packed
+from monitor.pytorch.measure.scores import Scores, Sequences, batched, packed
+from monitor.pytorch.measure.transfer import upload
 
 MODULES = ("torch_npu",)
 FUNCTION = "npu_fusion_attention"
@@ -54,7 +55,7 @@ def _bounds(ends: Sequence[int]) -> Any:
 
 def _packed(query: Tensor, key: Tensor, scale: float, given: Mapping[str, Any]) -> Scores:
     bounds = [_bounds(given[name]) for name in ("actual_seq_qlen", "actual_seq_kvlen")]
-    queries, keys = (Sequences.between(on_device(one, query.device)) for one in bounds)
+    queries, keys = (Sequences.between(upload(one, query.device)) for one in bounds)
     scores = packed(query, key, scale, queries, keys, np.diff(bounds[1]).max())
     scores.keep_lengths(queries.lengths, keys.lengths)
     return scores
@@ -86,7 +87,7 @@ def _mask(scores: Scores, given: Mapping[str, Any]) -> None:
     elif mode == _BAND:
         scores.keep_band(shift, before, after)
     elif mode == _SHORT_PREFIX:
-        prefix = scores.sample.of_items(on_device(np.array(given["prefix"], np.int64), scores.values.device))
+        prefix = scores.sample.of_items(upload(np.array(given["prefix"], np.int64), scores.values.device))
         scores.hide((scores.columns > scores.rows + shift) & (scores.columns >= prefix))
     elif mode in (_BAND_LAST, _BAND_FIRST):
         # One sequence was cut between ranks and has a band; the others are causal.

@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from monitor.pytorch.attention.compiled import CompiledCall
 from monitor.pytorch.attention.operands import Unreadable, query_and_key
+from monitor.pytorch.measure.attention import DROPPED
 from monitor.pytorch.measure.scores import Scores, batched
 from monitor.pytorch.modes import put_modes, take_modes
 
@@ -40,7 +41,7 @@ def _logits(given: Mapping[str, Any], is_compiled: bool) -> Tensor:
             kept = kept & _in_blocks(scores, mask.kv_num_blocks, mask.kv_indices, mask.BLOCK_SIZE)
             if mask.full_kv_num_blocks is not None:
                 kept |= _in_blocks(scores, mask.full_kv_num_blocks, mask.full_kv_indices, mask.BLOCK_SIZE)
-        scores.values = scores.values.masked_fill(~kept, -torch.inf)
+        scores.values = scores.values.masked_fill(~kept, DROPPED)
     return scores.values
 
 

@@ -11,7 +11,8 @@ import numpy as np
 from torch import Tensor, nn
 
 from monitor.pytorch.attention.operands import Unreadable, own_part
-from monitor.pytorch.measure.scores import Scores, Sequences, batched, on_device, packed
+from monitor.pytorch.measure.scores import Scores, Sequences, batched, packed
+from monitor.pytorch.measure.transfer import upload
 
 _OTHER_COMPUTATIONS = {
     "inference_params": "Its keys are in a cache",
@@ -112,7 +113,7 @@ def _mask_padding(scores: Scores, given: Mapping[str, Any]) -> None:
 def _add_bias(scores: Scores, given: Mapping[str, Any], scale: float, shift: Tensor | int) -> None:
     kind, slopes = given.get("core_attention_bias_type"), given.get("alibi_slopes")
     if kind == "alibi":
-        standard = on_device(_standard_slopes(scores.values.shape[1]), scores.values.device)
+        standard = upload(_standard_slopes(scores.values.shape[1]), scores.values.device)
         scores.add_alibi(standard if slopes is None else slopes, shift)
     elif kind in ("pre_scale_bias", "post_scale_bias"):
         scores.add(own_part(given["core_attention_bias"]), scale if kind == "pre_scale_bias" else 1.0)

@@ -11,6 +11,8 @@ from torch import Tensor
 # A row is fully masked when its best logit is one of the values that stand in for -inf.
 _MASKED_BELOW = -6e4
 _OLD_STYLE_MASK = -1e4
+DROPPED = -1e30
+"""A masked logit. Finite, since arithmetic on -inf would set an NPU's overflow register."""
 
 
 def as_four_axes(tensor: Tensor, heads: int | None) -> Tensor:
@@ -30,7 +32,7 @@ def head_sums(scores: Tensor) -> Tensor:
     total = weights.sum(-1)
     entropy = total.log() - shifted.mul_(weights).sum(-1) / total
     sums = [values.masked_fill(masked, 0).sum((0, 2)) for values in (entropy, 1 / total, torch.ones_like(total))]
-    return torch.stack([*sums, best.masked_fill(masked, -torch.inf).amax((0, 2))], 1)
+    return torch.stack([*sums, best.masked_fill(masked, DROPPED).amax((0, 2))], 1)
 
 
 def finish(by_head: Any) -> Any:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from monitor.pytorch.measure.cuda import upload
+from monitor.pytorch.measure.transfer import upload
 from monitor.stats.sampling import UPDATE_EXACT_UP_TO, update_sample
 
 

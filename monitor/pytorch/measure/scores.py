@@ -13,17 +13,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from monitor.pytorch.measure.attention import DROPPED
 from monitor.pytorch.measure.layouts import widened
+from monitor.pytorch.measure.transfer import upload
 from monitor.stats.sampling import ATTENTION_EXACT_UP_TO, attention_sample, spread
 
 _KEY_ELEMENTS_AT_ONCE = 2**22
 _ROWS_OF_A_SEQUENCE = 16
 """Packed sequences differ in length, so a sample takes many of them and few rows of each."""
 _FRACTIONS = 2**22
-
-
-def on_device(array: Any, device: torch.device) -> Tensor:
-    return torch.from_numpy(array).to(device, non_blocking=True)
 
 
 class Sample:
@@ -40,7 +38,7 @@ class Sample:
         chosen = attention_sample(*shape)
         if chosen is None:
             return cls(torch.arange(shape[0], device=device), torch.arange(shape[2], device=device)[None], True)
-        return cls(on_device(chosen[0], device), on_device(chosen[1], device)[None])
+        return cls(upload(chosen[0], device), upload(chosen[1], device)[None])
 
     def pick(self, tensor: Tensor) -> Tensor:
         """From a tensor that broadcasts to (batch, heads, rows, any)."""
@@ -67,7 +65,7 @@ class Scores:
         """Keys less queries: what moves the diagonal to the bottom right corner."""
 
     def cap(self, limit: float) -> None:
-        """Comes before any mask, whose -inf it would make finite."""
+        """Comes before any mask, which it would undo."""
         self.values.div_(limit).tanh_().mul_(limit)
 
     def add(self, bias: Tensor, factor: float = 1.0) -> None:
@@ -80,7 +78,7 @@ class Scores:
 
     def hide(self, where: Tensor) -> None:
         """`where` is in terms of `rows` and `columns`."""
-        self.values.masked_fill_(where, -torch.inf)
+        self.values.masked_fill_(where, DROPPED)
 
     def drop(self, mask: Tensor) -> None:
         self.hide(self._pick(mask).bool())
@@ -105,9 +103,9 @@ class Scores:
 
     def add_sinks(self, logits: Tensor) -> None:
         """One more key for each head, in the rows that see any. Comes last."""
-        is_empty = self.values.amax(-1, keepdim=True) == -torch.inf
+        is_empty = self.values.amax(-1, keepdim=True) <= DROPPED
         sinks = logits.to(self.values.dtype).reshape(1, -1, 1, 1).expand(is_empty.shape)
-        self.values = torch.cat([self.values, sinks.masked_fill(is_empty, -torch.inf)], -1)
+        self.values = torch.cat([self.values, sinks.masked_fill(is_empty, DROPPED)], -1)
 
     def _pick(self, tensor: Tensor) -> Tensor:
         return self.sample.pick(tensor[..., : len(self.columns)])
@@ -167,9 +165,9 @@ def _some_rows(lengths: Tensor, budget: int) -> Sample:
     """A sequence is drawn in proportion to its length, so that every token has the same chance."""
     height = max(1, min(budget, _ROWS_OF_A_SEQUENCE))
     count, ends = max(1, budget // height), lengths.cumsum(0)
-    places = on_device(spread(_FRACTIONS, count), lengths.device)
+    places = upload(spread(_FRACTIONS, count), lengths.device)
     items = torch.searchsorted(ends, places * ends[-1:] // _FRACTIONS, right=True).clamp_max(len(lengths) - 1)
-    places = on_device(spread(_FRACTIONS, count * height).reshape(height, count).T.copy(), lengths.device)
+    places = upload(spread(_FRACTIONS, count * height).reshape(height, count).T.copy(), lengths.device)
     return Sample(items, places * lengths[items, None] // _FRACTIONS)
 
 

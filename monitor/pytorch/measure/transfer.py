@@ -34,9 +34,9 @@ class _InFlight:
 
 
 def upload(array: Any, device: torch.device) -> Tensor:
-    """An NPU waits for its stream after a copy from memory that is not pinned, even a non-blocking one."""
+    """A copy from memory that is not pinned may wait for the stream, even a non-blocking one."""
     tensor = torch.from_numpy(array)
-    return (tensor.pin_memory() if device.type == "npu" else tensor).to(device, non_blocking=True)
+    return (tensor.pin_memory() if device.type in ("cuda", "npu") else tensor).to(device, non_blocking=True)
 
 
 def fetch(tensor: Tensor) -> Pending:

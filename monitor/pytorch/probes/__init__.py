@@ -9,6 +9,7 @@ from monitor.pytorch.probes.experts import ExpertLoad
 from monitor.pytorch.probes.gradients import Gradients
 from monitor.pytorch.probes.loss import ModelLoss
 from monitor.pytorch.probes.optimizer_state import AdamRatio, MomentumAgreement, OptimizerState
+from monitor.pytorch.probes.overflow import OverflowStatus
 from monitor.pytorch.probes.own_gradients import OwnGradients
 from monitor.pytorch.probes.own_time import OwnTime
 from monitor.pytorch.probes.parameters import Buffers, Parameters
@@ -35,6 +36,7 @@ PROBES: tuple[type[Probe], ...] = (
     Buffers,
     OptimizerState,
     AdamRatio,
+    OverflowStatus,
     Replay,
     Communication,
     OwnTime,

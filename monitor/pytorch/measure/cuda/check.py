@@ -9,11 +9,10 @@ import torch
 from torch import Tensor
 
 from monitor.pytorch.measure import portable
-from monitor.pytorch.measure.cuda import streams
 from monitor.pytorch.measure.cuda.pages import StreamPages
 from monitor.pytorch.measure.cuda.samples import Samples
 from monitor.pytorch.measure.plans import sample
-from monitor.pytorch.measure.transfer import fetch
+from monitor.pytorch.measure.transfer import fetch, upload
 from monitor.stats.cuda import INTERPRETED
 from monitor.stats.sampling import UPDATE_EXACT_UP_TO, UPDATE_RUN
 
@@ -48,7 +47,7 @@ def check(device: torch.device) -> None:
         raise KernelFault("with TRITON_INTERPRET set they cannot read the device's memory")
     values = np.random.default_rng(0).standard_normal(UPDATE_EXACT_UP_TO + UPDATE_RUN, np.float32) + np.float32(0.5)
     arrays = values, np.array([np.nan, np.inf, -np.inf, 0], np.float32), np.array([_SCALE], np.float32)
-    here, there = [torch.from_numpy(a) for a in arrays], [streams.upload(a, device) for a in arrays]
+    here, there = [torch.from_numpy(a) for a in arrays], [upload(a, device) for a in arrays]
     with np.errstate(all="ignore"):
         _check_statistics(_examples(*here[:2]), _examples(*there[:2]), there[2])
         _check_samples(here[0], there[0])

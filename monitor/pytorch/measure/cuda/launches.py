@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from monitor.pytorch.measure.cuda import streams
+from monitor.pytorch.measure.transfer import upload
 from monitor.stats import cuda as kernels
 
 ELEMENT_TYPES = {getattr(torch, name): code for name, code in kernels.ELEMENT_TYPES.items()}
@@ -26,7 +27,7 @@ def work_on(tensors: Sequence[Tensor], *extras: ArrayLike, sizes: ArrayLike | No
     sizes = list(map(Tensor.numel, tensors)) if sizes is None else sizes
     table, programs = kernels.work_table(*locations(tensors), sizes, *extras)
     with streams.backend.device(device):
-        uploaded = streams.upload(table, device)
+        uploaded = upload(table, device)
         yield kernels.Work(uploaded.data_ptr(), len(table), programs)
 
 

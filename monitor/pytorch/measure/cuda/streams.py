@@ -6,7 +6,6 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor
 
 backend: Any = torch.cuda
 DEVICE_TYPE = "cuda"
@@ -25,9 +24,3 @@ def using(stream: Any) -> AbstractContextManager[Any]:
 def is_capturing(device: torch.device) -> bool:
     """A CUDA graph would replay our launches into memory that we have long given back."""
     return device.type == DEVICE_TYPE and backend.is_current_stream_capturing()
-
-
-def upload(array: Any, device: torch.device) -> Tensor:
-    """A copy from pageable memory may wait for the stream. torch keeps a pinned block until its copy is done."""
-    host = torch.from_numpy(array)
-    return (host.pin_memory() if device.type == "cuda" else host).to(device, non_blocking=True)
