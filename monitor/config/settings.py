@@ -98,6 +98,9 @@ class Settings(Section):
     """Activations without their gradients."""
     backward_only: bool = False
     """Gradients of activations only."""
+    leave_graph_alone: bool = False
+    """No hooks on modules, so that [`torch.compile`](compile.md) builds the graph that it would without a monitor.
+    Gradients, weights and optimizer state are recorded; activations and attention are not."""
     l2_targets: L2Targets = L2Targets()
     """Lists of modules under `attention_hook`, `linear_hook`, `moe_router_weight_hook` and
     `moe_router_logit_hook`. Empty: attention and weight matrices are found automatically."""

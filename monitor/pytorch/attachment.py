@@ -40,12 +40,14 @@ class Attachment:
             self._steps.watch_scaler(parts.scaler)
         self._rebuild()
 
+    @torch._disable_dynamo
     def end_step(self, *, only_if_started: bool = False) -> None:
         end = partial(self._steps.end_by_hand, only_if_started=only_if_started)
         shield(end, partial(self.recorder.fail, PART))()
         if not only_if_started:
             self._steps.raise_if_stopped()
 
+    @torch._disable_dynamo
     def log(self, name: str, value: Any) -> None:
         if isinstance(value, torch.Tensor):
             fits = value.numel() == 1 and not value.is_complex()
@@ -57,6 +59,7 @@ class Attachment:
         elif value is not None:
             self.recorder.notice(f"the scalar {name!r}", "log() takes real numbers and tensors of one element.")
 
+    @torch._disable_dynamo
     def measure(self, name: str, tensor: torch.Tensor) -> None:
         shield(partial(self._measure, name, tensor), partial(self.recorder.fail, "adhoc_check"))()
 
@@ -99,7 +102,8 @@ class Attachment:
             self._context.emit("between_steps")
         if self._forward:
             self._forward.unwind()
-            self._explain_missing_forward(self._forward)
+            if self._context and self._context.backward.ever_ran:
+                self._forward.explain_gaps()
         changed = self._reload() or self._rebuild_wanted
         changed |= self._context is not None and (recorder.finished or len(recorder.switched_off) != self._switched_off)
         now_and_then = self._steps_seen == 1 or recorder.step % 50 == 0  # lazy modules take shape in place
@@ -110,12 +114,6 @@ class Attachment:
                 recorder.describe(modules=inventory.modules, shards=inventory.shards)
         if changed:
             self._rebuild()
-
-    def _explain_missing_forward(self, forward: ForwardTracker) -> None:
-        features = self.recorder.features
-        wanted = features.activations or features.activation_gradients
-        if wanted and self._context and self._context.backward.ever_ran and not forward.saw_training:
-            self.recorder.notice("activations", "No module call was seen; a compiled or scripted forward hides them.")
 
     def _remove_probes(self) -> None:
         context, self._context = self._context, None

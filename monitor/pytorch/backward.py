@@ -74,7 +74,7 @@ class BackwardTracker:
                 recorder.frame.noticed_scalars["loss_scale"] = [fetch_scalar(scale)]
             self._emit("start_backward")
         # Queued twice over, to come after the callback in which DDP writes back the reduced gradients.
-        engine.queue_callback(lambda: engine.queue_callback(partial(self._finish, ends_micro_step)))
+        engine.queue_callback(partial(engine.queue_callback, partial(self._finish, ends_micro_step)))
 
     def _end(self, ends_micro_step: bool) -> None:
         self.running = False

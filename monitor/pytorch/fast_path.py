@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from monitor.pytorch.hooks import ModuleHooks
+from monitor.pytorch.hooks import Hook, ModuleHooks
 from monitor.pytorch.nested import tensors_in
 
 HAS_FAST_PATH = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
@@ -28,7 +28,7 @@ def may_take_fast_path(module: nn.Module, arguments: Any) -> bool:
 class LiftedHooks:
     """Takes our hooks off an encoder layer and its children for the length of one call."""
 
-    def __init__(self, layer: nn.Module, hooks: Mapping[nn.Module, ModuleHooks], after: Callable[..., None]) -> None:
+    def __init__(self, layer: nn.Module, hooks: Mapping[nn.Module, ModuleHooks], after: Hook | None) -> None:
         self._layer = layer
         self._hooks = [hooks[module] for module in layer.modules() if module in hooks]
         self._after = after
@@ -50,4 +50,5 @@ class LiftedHooks:
     def _call_ended(self, module: nn.Module, args: Any, output: Any) -> None:
         if module is self._layer:
             self.restore()
-            self._after(module, args, {}, output)
+            if self._after:
+                self._after(module, args, {}, output)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,11 +11,15 @@ import torch
 from torch import nn
 
 from monitor.pytorch.backward import in_backward, inside_custom_function
+from monitor.pytorch.compiled.call_hooks import CallHooks
+from monitor.pytorch.compiled.runtime import Flags, Traced
+from monitor.pytorch.compiled.tracing import can_observe_graphs
 from monitor.pytorch.events import Forward, Visit
 from monitor.pytorch.fast_path import LiftedHooks, may_take_fast_path
-from monitor.pytorch.hooks import ModuleHooks, eager_only, shield
+from monitor.pytorch.hooks import shield
 from monitor.pytorch.inventory import Site
 from monitor.pytorch.probe import Context, Probe
+from monitor.pytorch.probes import IN_GRAPHS, NOT_IN_GRAPHS, WITH_MODES, WORTH_A_CHANGED_GRAPH
 
 PART = "module calls"
 
@@ -25,8 +29,12 @@ _Listeners = tuple[list[Probe], list[Probe]]
 
 class _Calls(threading.local):
     def __init__(self) -> None:
-        self.stack: list[tuple[Site, Visit | None]] = []
-        """The modules that this thread is inside; with no visit where the call is not recorded."""
+        self.stack: list[tuple[Site, Visit | None, Sequence[Probe]]] = []
+        """The modules that this thread is inside, and who was told; with no visit where the call is not recorded."""
+
+
+def _listeners(probes: list[Probe]) -> _Listeners:
+    return [probe for probe in probes if probe.watches_every_step], probes
 
 
 class ForwardTracker:
@@ -37,30 +45,59 @@ class ForwardTracker:
         self._context = context
         self._recorder = context.recorder
         self._calls = _Calls()
-        self._hooks: dict[nn.Module, ModuleHooks] = {}
+        self._hooks: dict[nn.Module, CallHooks] = {}
         self._lifted: dict[Site, LiftedHooks] = {}
+        self._regions = context.regions
+        self._surveyed: int | None = None
+        self._in_graphs: set[Site] = set()
+        """The modules whose calls a compiled graph is to report."""
 
     def attach(self) -> None:
-        afters = {}
-        for site in self._context.inventory.sites:
+        sites = [site for site in self._context.inventory.sites if not isinstance(site.module, torch.jit.ScriptModule)]
+        for site in sites:
             probes = [probe for probe in self._context.probes if probe.watches(site)]
-            listeners = ([probe for probe in probes if probe.watches_every_step], probes)
-            needed = probes or not site.name or isinstance(site.module, nn.TransformerEncoderLayer)
-            if needed and not isinstance(site.module, torch.jit.ScriptModule):
-                before, afters[site] = (
-                    eager_only(shield(partial(handler, site, listeners), self._fail))
-                    for handler in (self._enter, self._leave)
-                )
-                self._hooks[site.module] = ModuleHooks(site.module, before, afters[site])
-                self._hooks[site.module].add()
-        for site, after in afters.items():
-            if isinstance(site.module, nn.TransformerEncoderLayer):
-                self._lifted[site] = LiftedHooks(site.module, self._hooks, after)
+            resting = CallHooks.resting_on(site.module)
+            if self._recorder.settings.leave_graph_alone:
+                if resting:
+                    resting.remove()
+            elif probes or resting or not site.name or isinstance(site.module, nn.TransformerEncoderLayer):
+                self._hook(site, probes)
+        if not self._recorder.settings.leave_graph_alone:
+            for site in sites:
+                if isinstance(site.module, nn.TransformerEncoderLayer):
+                    self._lifted[site] = LiftedHooks(site.module, self._hooks, self._hooks[site.module].leave)
+            if self._in_graphs:  # the model's own call ties the rows of one forward together
+                self._open_ports([site for site in sites if site in self._in_graphs or not site.name])
+            self._survey()
 
     def detach(self) -> None:
         self.unwind()
+        self._regions.survey()
+        compiled = {site.module for site in self._regions.inside}
         while self._hooks:
-            self._hooks.popitem()[1].remove()
+            module, hooks = self._hooks.popitem()
+            hooks.rest()
+            hooks.is_in_a_graph |= module in compiled
+            if not hooks.is_in_a_graph:
+                hooks.remove()
+
+    def explain_gaps(self) -> None:
+        """After a step that had a backward."""
+        features = self._recorder.features
+        wants_activations = features.activations or features.activation_gradients
+        if not (wants_activations or features.layer_features):
+            return
+        if self._recorder.settings.leave_graph_alone:
+            self._recorder.notice("activations and attention", "leave_graph_alone keeps all hooks off the modules.")
+        elif self._first_step is not None:
+            left_out = (probe.part for probe in self._context.probes if isinstance(probe, NOT_IN_GRAPHS))
+            self._regions.explain(self._in_graphs, left_out)
+        elif not self.saw_training:
+            finding = "No module call was seen: the forward is scripted or compiled."
+            if wants_activations:
+                self._regions.notice_missing("activations", finding)
+            else:
+                self._recorder.notice("attention", finding)
 
     def unwind(self) -> None:
         """Forgets calls that never ended: torch runs no hook after a KeyboardInterrupt."""
@@ -74,25 +111,55 @@ class ForwardTracker:
         self._recorder.fail(PART, error)
         self._context.emit("end_forward")
 
-    def _enter(self, site: Site, listeners: _Listeners, module: nn.Module, args: Any, kwargs: Any) -> None:
+    def _hook(self, site: Site, probes: list[Probe]) -> None:
+        hooks = self._hooks[site.module] = CallHooks.resting_on(site.module) or CallHooks(site.module)
+        in_graphs: list[Probe] = [probe for probe in probes if isinstance(probe, IN_GRAPHS)]
+        hooks.enter = shield(partial(self._enter, site, _listeners(probes)), self._fail)
+        hooks.leave = shield(partial(self._leave, site, _listeners(probes)), self._fail)
+        hooks.port.listener = shield(partial(self._hear_graph, site, _listeners(in_graphs)), self._fail)
+        hooks.add()
+        if any(isinstance(probe, WORTH_A_CHANGED_GRAPH) for probe in in_graphs):
+            self._in_graphs.add(site)
+
+    def _open_ports(self, sites: Collection[Site]) -> None:
+        for site in sites:
+            if site.module not in self._hooks:
+                self._hook(site, [])
+            self._hooks[site.module].port.is_open = can_observe_graphs()
+
+    def _survey(self) -> None:
+        if self._regions.survey():
+            hooked = [site for site in self._context.inventory.sites if site.module in self._hooks]
+            for site in self._regions.twins_of(hooked):
+                if site.module not in self._hooks:
+                    self._hook(site, [])
+            self._open_ports(self._regions.twins_of(self._in_graphs))
+
+    def _enter(
+        self, site: Site, listeners: _Listeners, module: nn.Module, args: Any, kwargs: Any, under_dynamo: bool
+    ) -> None:
         if module is not site.module:  # a shallow copy shares the hooks
             return
+        if under_dynamo and type(args) is not Traced:
+            self._regions.note_call_under_dynamo(site)
         stack = self._calls.stack
         if in_backward():
             if self._recorder.active:
-                self._context.emit("recompute", site, "input", (args, kwargs), among=listeners[False])
+                inputs = args if type(args) is Traced else (args, kwargs)
+                self._context.emit("recompute", site, "input", inputs, among=listeners[False])
         else:
             if stack and stack[0][0] is site and not site.name:
                 self.unwind()
             outer = stack[-1][1] if stack else None
-            forward = outer.forward if outer else None if stack else self._start(site)
-            visit = None
-            if forward is not None and PART not in self._recorder.switched_off:
+            forward = outer.forward if outer else None if stack else self._start(site, args)
+            if forward is None or PART in self._recorder.switched_off:
+                stack.append((site, None, ()))
+            else:
                 visit = Visit(site, forward.new_origin(site, site.vpp_stage), forward, not stack)
-            stack.append((site, visit))
-            if visit is not None:
-                self._context.emit("enter", visit, args, kwargs, among=listeners[visit.forward.detailed])
-        if site in self._lifted and may_take_fast_path(module, (args, kwargs)):
+                probes = self._in_detail(site, listeners[True]) if forward.detailed else listeners[False]
+                stack.append((site, visit, probes))
+                self._context.emit("enter", visit, args, kwargs, among=probes)
+        if site in self._lifted and not under_dynamo and may_take_fast_path(module, (args, kwargs)):
             self._lifted[site].lift()
 
     def _leave(
@@ -105,24 +172,45 @@ class ForwardTracker:
             if self._recorder.active:
                 self._context.emit("recompute", site, "output", output, among=listeners[False])
             return
-        if not stack or stack[-1][0] is not site:  # an earlier hook raised before ours could run
-            return
-        visit = stack.pop()[1]
+        if not stack or stack[-1][0] is not site:
+            if all(call[0] is not site for call in stack):  # an earlier hook raised before ours could run
+                return
+            while stack[-1][0] is not site:  # a graph that raised reported no ends
+                stack.pop()
+        _, visit, probes = stack.pop()
         if visit is not None:
-            self._context.emit("leave", visit, output, among=listeners[visit.forward.detailed])
+            self._context.emit("leave", visit, output, among=probes)
             if visit.outermost:
                 self._context.emit("end_forward")
                 self._context.backward.watch_outputs(visit.forward, output)
                 visit.forward.seen.clear()
 
-    def _start(self, site: Site) -> Forward | None:
+    def _hear_graph(self, site: Site, listeners: _Listeners, traced: Traced) -> None:
+        if site not in self._regions.reported:
+            self._regions.note_report(site, [call[0] for call in self._calls.stack])
+        if traced.flags & Flags.LEAVING:
+            self._leave(site, listeners, site.module, (), {}, traced)
+        else:
+            self._enter(site, listeners, site.module, traced, {}, True)
+
+    def _in_detail(self, site: Site, probes: list[Probe]) -> list[Probe]:
+        """Dynamo guards on function modes, so one that is on in some steps has to stay away from compiled code."""
+        self._regions.called.add(site)
+        return [p for p in probes if not isinstance(p, WITH_MODES)] if site in self._regions.touched else probes
+
+    def _start(self, site: Site, args: Any) -> Forward | None:
         if not (torch.is_grad_enabled() or inside_custom_function()) or self._is_rehearsal():
+            return None
+        if type(args) is Traced and args.is_paused:
             return None
         self._context.backward.running = False  # a backward that raised never ended
         self._recorder.begin()
         if self._recorder.active and self._first_step is None:
             self._first_step = self._recorder.step
         detailed = self._recorder.features_due or self._recorder.step == self._first_step
+        if detailed and self._recorder.active and self._surveyed != self._recorder.step:
+            self._surveyed = self._recorder.step
+            self._survey()
         forward = Forward(self._recorder, site, detailed)
         self.saw_training = True
         if site.module.training:

@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -18,11 +18,12 @@ from torch._C import (
 )
 from torch.compiler import is_compiling
 from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils.hooks import RemovableHandle
 
 Hook = Callable[..., None]
+Function = TypeVar("Function", bound=Callable[..., Any])
 
-_our_ids: set[int] = set()
+_OUR_IDS = range(-1000, -2000, -1)
+"""Dynamo guards on a hook's id, so with torch's running numbers no two blocks would share a graph."""
 _MODULE_TABLES = (
     "_forward_pre_hooks",
     "_forward_pre_hooks_with_kwargs",
@@ -30,6 +31,19 @@ _MODULE_TABLES = (
     "_forward_hooks_with_kwargs",
     "_forward_hooks_always_called",
 )
+
+
+def never_compiled(function: Function, *, callees: bool = True) -> Function:
+    """Dynamo makes no graph of it when torch calls it, as in a backward inside a compiled function.
+
+    Unlike `untraced` it costs nothing, and compiled code that calls the function still traces it.
+    """
+    frames: Any = torch._C._dynamo.eval_frame
+    if hasattr(frames, "set_code_exec_strategy"):
+        actions = frames._FrameAction
+        strategy = frames._FrameExecStrategy(actions.SKIP, actions.SKIP if callees else actions.DEFAULT)
+        frames.set_code_exec_strategy(function.__code__, strategy)
+    return function
 
 
 def shield(callback: Callable[..., object], fail: Callable[[Exception], None]) -> Hook:
@@ -48,12 +62,12 @@ def shield(callback: Callable[..., object], fail: Callable[[Exception], None]) -
 
     # Keeps torch from warning that a pickled tensor loses this hook.
     shielded.__torch_unserializable__ = True  # type: ignore[attr-defined]
-    return shielded
+    return never_compiled(shielded)
 
 
 def tensor_hook(hook: Callable[..., None], *args: Any) -> Hook:
     """`hook` with its first arguments bound. The mark keeps torch from warning that a pickled tensor loses it."""
-    bound: Any = partial(hook, *args)
+    bound: Any = partial(never_compiled(hook), *args)
     bound.__torch_unserializable__ = True
     return bound
 
@@ -70,11 +84,11 @@ def eager_only(hook: Hook) -> Hook:
         if not (is_compiling() or _get_tracing_state() or _are_functorch_transforms_active()):
             hook(*args)
 
-    return eager
+    return never_compiled(eager)
 
 
 def _users_hooks(table: OrderedDict[int, Any]) -> list[tuple[int, Any]]:
-    return [item for item in table.items() if item[0] not in _our_ids]
+    return [item for item in table.items() if item[0] not in _OUR_IDS]
 
 
 def _reduced(table: OrderedDict[int, Any], _protocol: int) -> tuple[Any, ...]:
@@ -92,27 +106,25 @@ class ModuleHooks:
     def __init__(self, module: nn.Module, before: Hook, after: Hook) -> None:
         self._module = module
         self._before, self._after = before, after
-        self._handles: list[RemovableHandle] = []
+        self._id: int | None = None
 
     def add(self) -> None:
-        if self._handles:
+        if self._id is not None:
             return
-        self._handles = [
-            self._module.register_forward_pre_hook(self._before, with_kwargs=True),
-            self._module.register_forward_hook(self._after, with_kwargs=True, always_call=True),
-        ]
-        _our_ids.update(handle.id for handle in self._handles)
+        module = self._module
+        key = self._id = next(key for key in _OUR_IDS if key not in module._forward_hooks)
+        module._forward_pre_hooks[key], module._forward_hooks[key] = self._before, self._after
+        module._forward_pre_hooks_with_kwargs[key] = module._forward_hooks_with_kwargs[key] = True
+        module._forward_hooks_always_called[key] = True
         for table in self._tables():
             # pickle and copy both look this up on the instance
             table.__reduce_ex__ = partial(_reduced, table)
 
     def remove(self) -> None:
-        while self._handles:
-            handle = self._handles.pop()
-            handle.remove()
-            _our_ids.discard(handle.id)
+        key, self._id = self._id, None
         for table in self._tables():
-            if _our_ids.isdisjoint(table):
+            table.pop(key, None)
+            if not any(other in _OUR_IDS for other in table):
                 with suppress(AttributeError):
                     del table.__reduce_ex__
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from monitor.config.selection import Selection
 from monitor.pytorch.backward import BackwardTracker
+from monitor.pytorch.compiled.regions import Regions
 from monitor.pytorch.events import Update, Visit
 from monitor.pytorch.hooks import Hook, shield
 from monitor.pytorch.inventory import Inventory, Site, Weight
@@ -97,6 +98,7 @@ class Context:
         self.weights = [w for w in inventory.weights if (w.origin.vpp_stage, w.name) in selection.parameters]
         self.meter = Meter(recorder.settings.eps, self._unreadable)
         self.backward = BackwardTracker(recorder, self.emit)
+        self.regions = Regions(recorder, inventory)
         self.probes: list[Probe] = []
         self._main_grad = main_grad
         self._listeners: dict[str, list[Probe]] = defaultdict(list)

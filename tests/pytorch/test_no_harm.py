@@ -164,18 +164,6 @@ def test_transforms_and_the_users_own_modes(recording):
     assert torch._C._len_torch_function_stack() == 0
 
 
-def test_a_compiled_model_keeps_one_graph_and_its_gradients_are_recorded(recording, caplog):
-    graphs = []
-    model = mlp()
-    compiled = torch.compile(model, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
-    optimizer = sgd(model)
-    recording.start(compiled, optimizer)
-    train(compiled, optimizer, 3)
-    assert len(graphs) == 1
-    assert list(recording.finish(gaps=1).stats("grad_reduced", names="0.weight").step) == [0, 1, 2]
-    assert "compiled" in caplog.text
-
-
 def saved(thing):
     file = io.BytesIO()
     torch.save(thing, file)

@@ -41,3 +41,9 @@ PROBES: tuple[type[Probe], ...] = (
     Communication,
     OwnTime,
 )
+
+IN_GRAPHS = (Activations, ModelLoss, Routers, ExpertLoad, ExecutionOrder)
+"""They can work with the tensors that a compiled graph reports."""
+WORTH_A_CHANGED_GRAPH = (Activations, Routers, ExpertLoad)
+NOT_IN_GRAPHS = (Attention, ModuleStructure, CallStacks)
+WITH_MODES = (Attention,)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from monitor.pytorch.backward import inside_custom_function, next_node_number
+from monitor.pytorch.compiled.runtime import Flags, Run, Slot, Traced
 from monitor.pytorch.events import Visit
 from monitor.pytorch.inventory import Site
 from monitor.pytorch.nested import numbered, tensors_in
@@ -29,6 +30,8 @@ class _Seen:
     reading: Reading | None = None
     counts: Pending | None = None
     tap: Tap | None = None
+    slot: tuple[Run, Slot] | None = None
+    """For a tensor inside a compiled graph."""
 
 
 def _look_up(seen: dict[int, _Seen], tensor: Tensor) -> _Seen:
@@ -50,6 +53,8 @@ class Activations(Probe):
         self._checkpointed: dict[tuple[Site, str], list[tuple[int, Visit, bool]]] = {}
         """Rows from inside a reentrant checkpoint: autograd's sequence number then, and whether it has a tap."""
         self._recomputed: dict[int, _Seen] = {}
+        self._run: Run | None = None
+        self._seen_in_run: dict[int, _Seen] = {}
 
     def wanted(self) -> bool:
         return self.features.activations or self.features.activation_gradients
@@ -60,10 +65,16 @@ class Activations(Probe):
     def enter(self, visit: Visit, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if visit.outermost:
             self._taps.release_spent_leaves()
-        self._record(visit, "input", tensors_in((*args, *kwargs.values())))
+        if type(args) is Traced:
+            self._record(visit, "input", args, args)
+        else:
+            self._record(visit, "input", tensors_in((*args, *kwargs.values())))
 
     def leave(self, visit: Visit, output: Any) -> None:
-        self._record(visit, "output", tensors_in(output))
+        if type(output) is Traced:
+            self._record(visit, "output", output, output)
+        else:
+            self._record(visit, "output", tensors_in(output))
 
     def recompute(self, site: Site, side: str, value: Any) -> None:
         """A reentrant checkpoint's tensors get their gradients only now, under the first call's name."""
@@ -71,7 +82,7 @@ class Activations(Probe):
         if not self._checkpointed or node is None:
             return
         tensors = tensors_in(value)
-        for name, tensor in zip(self._row_names(site, side, len(tensors)), tensors, strict=True):
+        for index, name in enumerate(self._row_names(site, side, len(tensors))):
             calls = self._checkpointed.get((site, name), [])
             # The checkpoint's node was numbered just before the calls that it holds.
             first = min((call for call in calls if call[0] > node._sequence_nr()), key=itemgetter(0), default=None)
@@ -79,7 +90,14 @@ class Activations(Probe):
                 calls.remove(first)
                 _, visit, has_tap = first
                 if self.context.backward.reach(visit.forward, recomputing=True):
-                    self._follow(visit, name, tensor, _look_up(self._recomputed, tensor), has_tap)
+                    tensor, known = tensors[index], self._recomputed
+                    seen = (
+                        self._look_up_traced(known, value, index) if type(value) is Traced else _look_up(known, tensor)
+                    )
+                    if seen and not has_tap:
+                        self._follow(visit, name, tensor, seen)
+                    if _is_checkpointed(value):  # in a further, inner checkpoint
+                        self._await_recomputation(visit, name, has_tap or bool(seen and seen.tap))
 
     def end_backward(self) -> None:
         self._recomputed.clear()
@@ -88,8 +106,13 @@ class Activations(Probe):
         self._checkpointed.clear()
         self._taps.release_leaves()
 
+    def between_steps(self) -> None:
+        if not self.recorder.in_step:  # else the next step's forward has run already
+            self._taps.release_graphs()
+
     def detach(self) -> None:
         self.end_step()
+        self._taps.release_graphs()
 
     def _row_names(self, site: Site, side: str, count: int) -> list[str]:
         names = self._names.get((site, side, count))
@@ -97,12 +120,17 @@ class Activations(Probe):
             names = self._names[site, side, count] = numbered(f"{site.name}.{side}", count)
         return names
 
-    def _record(self, visit: Visit, side: str, tensors: list[Tensor]) -> None:
+    def _record(self, visit: Visit, side: str, tensors: Sequence[Tensor], traced: Traced | None = None) -> None:
         forward = visit.forward
         histogram = forward.detailed and wants_histogram(self.context, visit)
         from_leaf = side == "output" and len(tensors) == 1 and not visit.site.module._modules
-        for name, tensor in zip(self._row_names(visit.site, side, len(tensors)), tensors, strict=True):
-            seen = _look_up(forward.seen, tensor)
+        for index, name in enumerate(self._row_names(visit.site, side, len(tensors))):
+            tensor = tensors[index]
+            seen = (
+                _look_up(forward.seen, tensor) if traced is None else self._look_up_traced(forward.seen, traced, index)
+            )
+            if seen is None:
+                continue
             if self.features.activations:
                 if seen.reading is None or (from_leaf and _may_write_unseen(visit.site)):
                     seen.reading, seen.counts = self.meter.measure(tensor), None
@@ -115,21 +143,49 @@ class Activations(Probe):
                 )
             if self.features.activation_gradients:
                 private = from_leaf and id(tensor._base) not in forward.seen
-                self._follow(visit, name, tensor, seen, base_is_private=private)
+                has_tap = self._follow(visit, name, tensor, seen, private)
+                if not torch.is_grad_enabled() and _is_checkpointed(traced):
+                    self._await_recomputation(visit, name, has_tap)
 
-    def _follow(
-        self, visit: Visit, name: str, tensor: Tensor, seen: _Seen, has_tap: bool = False, base_is_private: bool = False
-    ) -> None:
-        if not has_tap and tensor.requires_grad:
-            seen.tap = seen.tap or self._taps.place(tensor, base_is_private)
-            if seen.tap:
-                seen.tap.rows.append((visit, name))
-                has_tap = True
-        if not torch.is_grad_enabled() and inside_custom_function():
-            calls = self._checkpointed.setdefault((visit.site, name), [])
-            if calls and calls[0][1].forward.expired:
-                calls.clear()
-            calls.append((next_node_number(), visit, has_tap))
+    def _look_up_traced(self, known: dict[int, _Seen], traced: Traced, index: int) -> _Seen | None:
+        """A graph reuses its buffers without a trace in their versions, so its tensors go by their slots."""
+        tensor, slot = traced[index], None if traced.slots is None else traced.slots[index]
+        # The gradient of a graph's input may have a part from outside the graph, which only its own node gets.
+        if slot is None or (slot.is_input and slot.has_gradient and tensor.requires_grad):
+            return _look_up(known, tensor)
+        if slot.number < 0:
+            reason = "They are wrapped, sparse or partial sums, so their elements cannot be read."
+            self.recorder.notice("some tensors inside compiled code", reason)
+            return None
+        if traced.run is not self._run:
+            self._run, self._seen_in_run = traced.run, {}
+        if slot.number not in self._seen_in_run:
+            self._seen_in_run[slot.number] = _Seen(slot=(traced.run, slot))
+        return self._seen_in_run[slot.number]
+
+    def _follow(self, visit: Visit, name: str, tensor: Tensor, seen: _Seen, base_is_private: bool = False) -> bool:
+        """Whether the row will get a gradient."""
+        if seen.tap is None:
+            if seen.slot is None:
+                seen.tap = self._taps.place(tensor, base_is_private) if tensor.requires_grad else None
+            elif seen.slot[1].has_gradient:
+                seen.tap = self._taps.place_in_graph(seen.slot[0], seen.slot[1].number, visit.forward)
+        if seen.tap:
+            seen.tap.rows.append((visit, name))
+        return seen.tap is not None
+
+    def _await_recomputation(self, visit: Visit, name: str, has_tap: bool) -> None:
+        calls = self._checkpointed.setdefault((visit.site, name), [])
+        if calls and calls[0][1].forward.expired:
+            calls.clear()
+        calls.append((next_node_number(), visit, has_tap))
+
+
+def _is_checkpointed(value: Any) -> bool:
+    """In the first forward of a reentrant checkpoint. A compiled graph runs inside an autograd function of its own."""
+    if type(value) is Traced and value.slots is not None and value.flags & Flags.STARTED_WITH_GRADIENTS:
+        return False
+    return not torch.is_grad_enabled() and inside_custom_function()
 
 
 def _may_write_unseen(site: Site) -> bool:

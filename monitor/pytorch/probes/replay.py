@@ -125,6 +125,10 @@ class Replay(Probe):
         if not self._is_new_fault():
             return
         outcome = Outcome(excuse="the bad gradient came from outside the model, as from a loss")
+        if not served and (self.recorder.settings.leave_graph_alone or self.context.regions.hides_a_model):
+            reason = "The model's call was not seen from outside a compiled graph, so it cannot be run again."
+            self.recorder.notice("a replay", reason)
+            return
         for moment in served[:MAX_BACKWARD_REPLAYS]:
             moment.gradients = {
                 slot: value / float(scale)
@@ -244,7 +248,9 @@ class Replay(Probe):
         # Under a loss scaler the replay has yet to have its turn.
         is_unexplained = culprits.wanted and (self.context.backward.read_scale() is None or not culprits.replays_left)
         is_due = is_unexplained or (self._dump_next and step != self._last_bad_step)
-        if self._dump or not (is_due and culprits.dumps_left) or has_compiled_parts(models):
+        if self._dump or not (is_due and culprits.dumps_left):
+            return
+        if self.context.regions.inside or has_compiled_parts(models):
             return
         self._dump_next = True
         culprits.dumps_left -= 1

@@ -15,10 +15,14 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from monitor.pytorch.events import Visit
+from monitor.pytorch.compiled.runtime import Run, gradient_listeners
+from monitor.pytorch.events import Forward, Visit
 from monitor.pytorch.hooks import tensor_hook
 from monitor.pytorch.probe import Context, Probe, add_row
 from monitor.recording.readings import Reading, Row
+
+MAX_UNCONFIRMED_RUNS = 256
+"""Of compiled graphs in eval mode, which wait for a backward that may never come."""
 
 
 @dataclass(slots=True)
@@ -67,6 +71,10 @@ class Taps:
         self._on_base = probe.hook(self._base_fired)
         self._on_leaf = probe.hook(self._leaf_fired)
         self._leaves: list[tuple[Tap, RemovableHandle]] = []
+        self.on_gradient = probe.hook(self._graph_fired)
+        self._in_graphs: dict[int, dict[int, Tap]] = {}
+        """By the number of a compiled graph's node, and then by slot."""
+        self._in_evaluation: list[tuple[int, Forward]] = []
 
     def place(self, tensor: Tensor, base_is_private: bool) -> Tap | None:
         """`base_is_private`: if the tensor is a view, nothing else can reach what it views."""
@@ -89,6 +97,22 @@ class Taps:
         node.register_prehook(partial(self._on_node, tap, view, tensor.output_nr))
         return tap
 
+    def place_in_graph(self, run: Run, slot: int, forward: Forward) -> Tap:
+        if run.node_number not in self._in_graphs:
+            gradient_listeners.add(self)
+            if forward.micro_step is None:
+                self._in_evaluation.append((run.node_number, forward))
+            if len(self._in_evaluation) > MAX_UNCONFIRMED_RUNS:
+                number, oldest = self._in_evaluation.pop(0)
+                if oldest.micro_step is None:
+                    del self._in_graphs[number]
+        return self._in_graphs.setdefault(run.node_number, {}).setdefault(slot, Tap())
+
+    def release_graphs(self) -> None:
+        self._in_graphs.clear()
+        self._in_evaluation.clear()
+        gradient_listeners.discard(self)
+
     def release_spent_leaves(self) -> None:
         """A leaf outlives its graph, and its old hook would take the next backward for its own."""
         for tap, handle in self._leaves:
@@ -107,6 +131,10 @@ class Taps:
     def _base_fired(self, tap: Tap, view: _View, position: int, gradients: Sequence[Tensor | None]) -> None:
         if view.changed and (gradient := gradients[position]) is not None:
             self._record(tap, view.part_of(gradient))
+
+    def _graph_fired(self, node_number: int, slot: int, gradient: Tensor) -> None:
+        if tap := self._in_graphs.get(node_number, {}).get(slot):
+            self._record(tap, gradient)
 
     def _leaf_fired(self, tap: Tap, gradient: Tensor | None) -> None:
         if gradient is not None and tap.rows[0][0].forward.micro_step is not None:
