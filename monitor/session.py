@@ -153,6 +153,8 @@ class Session:
     def close(self, failure: BaseException | None = None) -> None:
         attachment, self._attachment = self._attachment, None
         if attachment:
+            if self._publisher:
+                self._publisher.pulse.end(failure)  # before the step that was under way counts as done
             attachment.end_step(only_if_started=True)
             attachment.detach()
             self._close_launch(failure)

@@ -47,8 +47,6 @@ class TrainerMon:
         self._settings = load_settings(source)
         if not path and (waits_for_switch() or self._settings.dynamic_on is not None):
             warn("dynamic_on and DYNAMIC_MONITOR have no effect unless the config is a file.")
-        for key in self._settings.without_effect():
-            warn(f"The config key {key!r} is accepted but has no effect.")
         if (self._settings.stop_on or self._settings.skip_on) and self._settings.step_interval > 1:
             warn("stop_on and skip_on protect only the steps that are recorded, and step_interval leaves some out.")
         self._groups = {"pipeline": process_group}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
@@ -39,9 +40,17 @@ class L2Targets(Section):
     moe_router_logit_hook: list[str] | None = None
 
 
+def _regular_expression(text: str) -> str:
+    try:
+        re.compile(text)
+    except re.error as error:
+        raise ValueError(f"{text[:100]!r} is no regular expression ({error}). Write a bracket as \\[") from None
+    return text
+
+
 class Communication(Section):
     enable: bool = False
-    cc_codeline: list[str] = []
+    cc_codeline: list[Annotated[str, AfterValidator(_regular_expression)]] = []
     cc_pre_hook: bool = False
     cc_log_only: bool = False
 
@@ -156,7 +165,4 @@ class Settings(Section):
     alert: Alert = Alert()
     """msprobe's [alert rules](alerts.md)."""
     cc_distribution: Communication = Communication()
-    """msprobe's communication monitoring. Checked, but has no effect."""
-
-    def without_effect(self) -> list[str]:
-        return ["cc_distribution"] if self.cc_distribution.enable else []
+    """[Inputs and outputs of collectives](stacks.md#communication)."""

@@ -29,6 +29,8 @@ class Pulse:
         self._step, self._last_beat, self._step_seconds = next_step, now, now - self._last_beat
 
     def check(self) -> None:
+        if self._locate is None:
+            return
         now = time.monotonic()
         stalled = now - self._last_beat
         if stalled < min(max(_LEAST_STALL_SECONDS, _STEPS_IN_A_STALL * self._step_seconds), _REFRESH_SECONDS * 10):

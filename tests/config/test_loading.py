@@ -33,6 +33,7 @@ def test_a_file_as_people_save_it(tmp_path, monkeypatch, name, text, encoding):
         ({"xy_distributon": True}, "unknown key 'xy_distributon'. Did you mean 'xy_distribution'"),
         ({"l2_targets": {"linear_hooks": []}}, "'l2_targets.linear_hooks'. Did you mean 'linear_hook'"),
         ({"cc_distribution": {"enabled": True}}, "Did you mean 'enable'"),
+        ({"cc_distribution": {"cc_codeline": ["train.py[12"]}}, "no regular expression"),
         ({"alert": {"rules": [{"rule_name": "AnomalyNaN"}]}}, r"alert.rules\[0\].rule_name.*Did you mean 'AnomalyNan'"),
         ({"alert": {"rules": [{"rule_name": "AnomalyNan", "args": {"treshold": 1}}]}}, "Did you mean 'threshold'"),
         ({"ops": ["norm", "nan"]}, r"ops\[1\].*Did you mean 'nans'"),

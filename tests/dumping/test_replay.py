@@ -444,7 +444,8 @@ def test_compiled_parts_are_never_dumped_eagerly(recording):
         nn.Sequential(nn.Linear(8, 8), torch.compile(Lambda(lambda _, x: x.sin()), backend=backend)),
         iter(range(9)),
     )
-    only_incident(recording, model, loss=lambda output: output.sum() / (next(steps) < 2), steps=6, skip=True)
+    config = {"recording_l2_features": False}
+    only_incident(recording, model, config, loss=lambda output: output.sum() / (next(steps) < 2), steps=6, skip=True)
     assert runs.count("ran") == 6
     assert not list(recording.directory.glob("*/dumps"))
 

@@ -105,7 +105,8 @@ class Attention(Probe):
         self._saw_forward = self._has_news = False
 
     def wanted(self) -> bool:
-        return self.features.layer_features and bool(self._selection.attention)
+        is_wanted = self.features.layer_features and bool(self._selection.attention)
+        return is_wanted and not self.recorder.settings.leave_graph_alone
 
     def watches(self, site: Site) -> bool:
         return not site.name or site.key in self._selection.attention or isinstance(site.module, HAS_FAST_PATH)
