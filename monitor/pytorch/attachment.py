@@ -27,6 +27,7 @@ class Attachment:
         """`reload` runs between steps, and says whether the settings changed."""
         self.recorder = recorder
         self._parts = parts
+        recorder.has_uneven_inputs = parts.has_uneven_inputs
         self._main_grad = main_grad
         self._reload = reload
         self._context: Context | None = None

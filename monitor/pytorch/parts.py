@@ -44,6 +44,10 @@ class Parts:
     def can_skip(self) -> bool:
         return all(one.can_skip for one in self.optimizers if isinstance(one, StackOptimizer))
 
+    def has_uneven_inputs(self) -> bool:
+        """Under DDP's `join`, a rank that has run out of batches takes no steps, so the ranks' step numbers part."""
+        return any(getattr(vars(model).get("_join_config"), "enable", False) for model in self.inventory.models)
+
     def new_inventory(self) -> Inventory:
         return Inventory(self.inventory.models, find_homes(self.inventory.models, self.optimizers))
 

@@ -28,6 +28,7 @@ from monitor.records.kinds import is_feature
 
 MAX_ROWS_PER_STEP = 2_000_000
 STEPS_IN_DETAIL_AFTER_INCIDENT = 10
+_TOGETHER = "decisions of all ranks together"
 _NO_AGREEMENT = (
     "Not every rank answered, so no update is skipped, and a rank stops alone. Give every rank a monitor with the "
     "same stop_on and skip_on; module_ranks chooses those that record."
@@ -46,6 +47,7 @@ class Recorder:
         self.micro_steps = MicroSteps(grad_acc_steps)
         self.has_every_gradient = False
         self.is_distributed = False
+        self.has_uneven_inputs: Callable[[], bool] = lambda: False
         self.agreement: Agreement | None = None
         self.pipeline_stage: int | None = None
         """Where other ranks hold other layers."""
@@ -121,13 +123,18 @@ class Recorder:
         action = self._own_decision(gradients) if self.publisher else None
         if self.agreement is None:
             return action
+        if self.has_uneven_inputs():
+            self.agreement.is_abandoned = True
+            self.notice(
+                _TOGETHER, "Under join() not every rank steps, so no update is skipped, and a rank stops alone."
+            )
         responder = self.publisher.responder if self.publisher else None
         cause = responder.cause_of_action(self.step) if responder else None
         agreed = self.agreement.settle(self.step, optimizer, action, cause)
         if responder and action:
             responder.overrule(self.step, agreed)
         if self.agreement.is_abandoned:
-            self.notice("decisions of all ranks together", _NO_AGREEMENT)
+            self.notice(_TOGETHER, _NO_AGREEMENT)
         return agreed
 
     def take_stop(self) -> Incident | None:
@@ -252,8 +259,9 @@ class Recorder:
             left_out = frozenset(
                 () if self._schedule.has_features(self.step) else filter(self._waits_for_features, kinds)
             )
+            is_comparable = self.is_distributed and not self.has_uneven_inputs()
             is_whole = self.has_every_gradient and self.pipeline_stage is None
-            self.publisher.hold(ClosedStep(self.step, frames, time.time(), left_out, is_whole, self.is_distributed))
+            self.publisher.hold(ClosedStep(self.step, frames, time.time(), left_out, is_whole, is_comparable))
             self._schedule.count(self.step)
 
     def _waits_for_features(self, kind: str) -> bool:

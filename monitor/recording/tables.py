@@ -31,7 +31,8 @@ class ClosedStep:
     left_out: frozenset[str] = frozenset()
     """Kinds that were taken only in case the frame belonged to the next step."""
     has_every_gradient: bool = False
-    is_distributed: bool = False
+    is_comparable: bool = False
+    """Whether other ranks have this step too."""
     _unfinished: list[Pending] | None = field(default=None, init=False)
 
     def ready(self) -> bool:
@@ -62,7 +63,7 @@ def build_record(closed: ClosedStep) -> StepRecord:
         scalars = _scalars(frames)
         if closed.has_every_gradient and "grad_reduced" in tables:
             scalars.setdefault("grad_norm", float(np.linalg.norm(tables["grad_reduced"].values["norm"])))
-        if closed.is_distributed:
+        if closed.is_comparable:
             scalars = scalars | vitals(tables)
     if scalars:
         keys = {"vpp_stage": np.zeros(len(scalars), np.int64), "step": np.full(len(scalars), closed.step)}

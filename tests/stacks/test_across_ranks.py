@@ -46,6 +46,18 @@ def job(attach, fault=None, steps=14, config=None, ranks=(0, 1)):
     return [parameter.detach() for parameter in model.parameters()], stopped
 
 
+def uneven(attach):
+    model, rank = nn.parallel.DistributedDataParallel(Net()), dist.get_rank()
+    attach(model, optimizer := torch.optim.SGD(model.parameters(), 0.01), config=SKIP)
+    for epoch in range(2):
+        with model.join():
+            for step in range(4 + 2 * rank):
+                loss_of(model(batch(step, epoch, rank)[0]), 0).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+    return [parameter.detach() for parameter in model.parameters()]
+
+
 def communicate(attach, **options):
     model, rank = nn.parallel.DistributedDataParallel(Net()), dist.get_rank()
     config = {"cc_distribution": {"enable": True, **options}}
@@ -77,7 +89,7 @@ GATHER_LINE = gather_elsewhere.__code__.co_firstlineno + 2
 SKIP, STOP = {"skip_on": ["non_finite"]}, {"stop_on": ["non_finite"]}
 UNHARMED = {name: partial(job, fault=name) for name in ("nan", "spike", "outlier", "bypass", "own update", "slow")}
 UNHARMED |= {"healthy": partial(job, steps=60), "healthy_and_voting": partial(job, config=SKIP)}
-UNHARMED |= {"cc": partial(communicate, cc_pre_hook=True)}
+UNHARMED |= {"uneven": uneven, "cc": partial(communicate, cc_pre_hook=True)}
 UNHARMED |= {"cc_by_line": partial(communicate, cc_codeline=[rf"across_ranks.py\[{GATHER_LINE}\]"])}
 SCENARIOS = UNHARMED | {
     "skipped": partial(job, fault="nan", config=SKIP | {"module_ranks": [1]}),
@@ -157,6 +169,12 @@ def test_a_rank_that_alone_has_a_monitor_neither_hangs_nor_skips(on_ranks):
     stacks.assert_unharmed(on_ranks("lonely"))
     assert "decisions of all ranks together" in stacks.gaps(on_ranks("lonely").run)
     assert on_ranks("lonely").run.incidents[0].action is None
+
+
+def test_uneven_inputs_neither_wait_for_a_vote_nor_look_like_drift(on_ranks):
+    run = on_ranks("uneven").run
+    assert not run.incidents
+    assert {gap.reason[:12] for one in run._files.descriptions for gap in one.gaps} == {"Under join()"}
 
 
 def test_collectives_are_recorded_with_ddps_own_and_the_asynchronous(on_ranks):

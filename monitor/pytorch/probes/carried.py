@@ -19,6 +19,10 @@ def _keeps_grad(weight: Weight) -> bool:
     return weight.home is None or is_a(weight.parameter, "DTensor")
 
 
+def _left_on(weight: Weight) -> Tensor | None:
+    return weight.home.gradient() if weight.home else weight.parameter.grad
+
+
 class CarriedGradients(Probe):
     """Reads nothing where `zero_grad` sets gradients to None. Rows that are all zeros are dropped later."""
 
@@ -44,7 +48,7 @@ class CarriedGradients(Probe):
         used, self._used = self._used, []
         if self.recorder.step - self._used_in > 1:  # the steps between were not recorded
             self._rows.clear()
-        left = {weight: gradient for weight in used if (gradient := weight.parameter.grad) is not None}
+        left = {weight: gradient for weight in used if (gradient := _left_on(weight)) is not None}
         if left:
             self._rows |= self.context.read_each(list(left), list(left.values()))
 

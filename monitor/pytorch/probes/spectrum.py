@@ -90,6 +90,10 @@ class Spectrum(Probe):
         if self._split & self.context.selection.matrices:
             self.recorder.notice("the stable rank of tensor-parallel weights", "It takes communication to know.")
         if self._is_sharded:
+            if any(map(self.watches, self.context.regions.inside)):
+                self.recorder.notice(
+                    "the stable rank of sharded weights inside compiled code", "They are whole only there."
+                )
             return
         readings: dict[int, Reading | None] = {}
         for site in self.context.inventory.sites:

@@ -26,9 +26,13 @@ def homes(model: nn.Module) -> Iterator[_Found]:
             yield from _flat_homes(module._handle)
 
 
-def data_axes(models: Sequence[nn.Module]) -> set[str]:
+def data_axes(models: Sequence[nn.Module]) -> set[tuple[int, ...]]:
     meshes = dict.fromkeys(group.mesh_info.mesh for model in models for group in _groups(model))
-    return {group.group_name for mesh in meshes for group in mesh.get_all_groups()}
+    return {axis for mesh in meshes for axis in _axes(mesh)}
+
+
+def _axes(mesh: Any) -> list[tuple[int, ...]]:
+    return list(map(dtensor.members, mesh.get_all_groups()))
 
 
 def _groups(model: nn.Module) -> Iterator[Any]:
@@ -41,7 +45,9 @@ def _groups(model: nn.Module) -> Iterator[Any]:
 def _dtensor_home(managed: Any) -> Home:
     home = dtensor.home(managed.sharded_param)
     assert home is not None
-    other_axes = managed._tp_spec.placements if managed.is_dtensor and hasattr(managed, "_tp_spec") else ()
+    parameter, own_axes = managed.sharded_param, _axes(managed.mesh_info.mesh)
+    places = zip(_axes(parameter.device_mesh), parameter.placements, strict=True)
+    other_axes = [placement for axis, placement in places if len(axis) > 1 and axis not in own_axes]
     return replace(
         home,
         leaf=lambda: getattr(managed, "_unsharded_param", None),  # it comes with the first forward
