@@ -1,3 +1,4 @@
+import importlib.util
 import json
 from pathlib import Path
 
@@ -76,9 +77,10 @@ class Recording:
 
 @pytest.fixture
 def recording(tmp_path):
-    import torch
+    if importlib.util.find_spec("torch"):
+        import torch
 
-    torch.manual_seed(0)
+        torch.manual_seed(0)
     recording = Recording(tmp_path / "output")
     yield recording
     for monitor in recording.monitors:

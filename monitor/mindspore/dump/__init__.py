@@ -1,0 +1,1 @@
+"""Dumps MindSpore's calls."""
