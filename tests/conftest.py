@@ -1,5 +1,6 @@
 import importlib.util
 import json
+import os
 from pathlib import Path
 
 import pytest
@@ -7,7 +8,8 @@ import pytest
 from dumps_to_tb import load_run
 from monitor import TrainerMon
 
-SAMPLES = Path(__file__).resolve().parents[2] / "shared" / "msprobe" / "samples"
+ROOT = Path(__file__).resolve().parents[1]
+SAMPLES = ROOT.parent / "shared" / "msprobe" / "samples"
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -24,6 +26,15 @@ def samples():
     if not SAMPLES.is_dir():
         pytest.skip("msprobe's sample outputs are not in ../shared/msprobe/samples")
     return SAMPLES
+
+
+@pytest.fixture(scope="session")
+def mindspore_python():
+    """The interpreter of the environment that has MindSpore and no torch."""
+    python = Path(os.environ.get("MINDSPORE_PYTHON") or ROOT / ".venv" / "mindspore" / "bin" / "python")
+    if not python.exists():
+        pytest.skip("There is no environment with MindSpore; `make test` makes one")
+    return python
 
 
 @pytest.fixture(scope="session")

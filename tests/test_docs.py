@@ -4,17 +4,11 @@ from pathlib import Path
 import pytest
 import torch
 from support.models import mlp, sgd
+from support.pages import PAGES, ROOT, blocks, is_mindspores
 
 from docs.generate import pages
 from monitor import TrainerMon
 from monitor.diagnosis import RULE_NAMES
-
-ROOT = Path(__file__).resolve().parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
 
 
 def test_the_generated_tables_are_current():
@@ -45,6 +39,8 @@ def test_snippets_run(page, tmp_path, monkeypatch):
         Path("config.yaml").write_text(text)
         TrainerMon("config.yaml")
     for code in [*blocks(ROOT / "README.md", "python"), *blocks(page, "python")]:
+        if is_mindspores(code):
+            continue
         model, batches = mlp(), [(torch.randn(5, 8), torch.randn(5, 4))] * 3
         names = {"model": model, "optimizer": sgd(model), "batches": batches, "criterion": torch.nn.MSELoss()}
         exec(code, names)

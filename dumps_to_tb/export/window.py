@@ -104,7 +104,9 @@ def nearest(steps: Iterable[StepRecord], window: Window, room: float) -> list[St
 
 
 def peers(incident: Incident, incidents: list[Incident], ranks: list[int]) -> list[int]:
-    """The rank that went wrong first in that step, which may be the cause, and then the neighbours."""
+    """The rank that went wrong first in that step, or else one that the fault reached, and then the neighbours."""
     first = next(other.rank for other in incidents if other.step == incident.step)
+    if first == incident.rank:
+        first = next(iter(incident.evidence.get("other_ranks", ())), first)
     others = (rank for rank in ranks if rank != incident.rank)
     return sorted(others, key=lambda rank: (rank != first, abs(rank - incident.rank), rank))[:MAX_PEERS]

@@ -258,10 +258,11 @@ def test_a_slice_of_many_ranks_has_the_cause_and_the_neighbours(tmp_path):
         tables = [table("grad_reduced", step, ["w"], norm=rank) for step in range(60)]
         described = {"process": Process(rank, 12), "config": {"alert": {"hook": "https://secret"}, "token": "secret"}}
         write_launch(rank_directory(tmp_path / "run", rank), tables, incidents=found.get(rank, ()), **described)
-    result = command("export", tmp_path / "run", "--incident", 3, "--steps", 10)
-    assert "The incident is number 2 there" in result.stderr
-    run = load_run(tmp_path / "run-incident3")
-    assert run.ranks == [5, 6, 7, 11] and [one.rank for one in run.incidents] == [11, 6]
+    result = command("export", tmp_path / "run", "--incident", 2, "--steps", 10)
+    assert result.exit_code == 0
+    run = load_run(tmp_path / "run-incident2")
+    assert run.ranks == [6, 9, 10, 11]
+    assert [(one.rank, one.evidence["other_ranks"]) for one in run.incidents] == [(11, [6])]
     assert run.stats("grad_reduced", ranks=11)["step"].tolist() == [0, *range(30, 43)]
     assert "secret" not in text_of(run.path)
 

@@ -55,4 +55,5 @@ def test_a_damaged_histogram_is_named_and_hides_no_other(indexed_at, tmp_path):
     path.write_text(path.read_text().replace(":2]", ":]"))
     run = indexed_at(tmp_path)
     assert (of(run)["damaged"], of(run)["step"], np.sum(of(run)["counts"])) == ([1], [0, 2], 4)
-    assert of(run, (1, 1))["counts"] == [[]] and of(run, (7, 9)) is None and of(run, layer="other") is None
+    assert of(run, (1, 1))["counts"] == [[]] and of(run, layer="other") is None
+    assert of(run, (7, 9))["step"] == [2]  # the last sample still holds

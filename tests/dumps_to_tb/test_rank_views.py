@@ -66,7 +66,7 @@ def test_one_layer_by_rank_is_shaded_by_each_ranks_own_history(known):
     shown = norms[1:4, 4:10, 2]
     assert_close(heatmap["value"], shown)
     ratios = shown / np.median(norms[1:4, :, 2], axis=1, keepdims=True)
-    np.testing.assert_allclose(heatmap["shade"], 0.5 + np.log(ratios) / np.log(1.5) / 2, atol=1e-3)
+    np.testing.assert_allclose(heatmap["shade"], 0.5 + np.log(ratios) / np.log(3) / 2, atol=1e-3)
     assert heatmap["layers"] == [LAYERS[2]] and heatmap["ranks"] == ranks[1:4]
 
 

@@ -31,7 +31,7 @@ def test_a_rows_column_is_not_shown_as_a_call(tmp_path):
     assert "Call:" not in printed and "Call unknown: It reached a collective." in printed
 
 
-def test_incidents_of_all_ranks_come_earliest_cause_first(tmp_path):
+def test_incidents_of_all_ranks_fold_under_the_earliest_cause(tmp_path):
     write_launch(rank_directory(tmp_path, 0), [], incidents=[incident(7, 0, "w", "reduce")])
     gaps = [Gap("attention", "out of memory", 3)]
     write_launch(rank_directory(tmp_path, 1), [], incidents=[incident(7, 1, last_step=9)], gaps=gaps, closed=False)
@@ -40,10 +40,8 @@ def test_incidents_of_all_ranks_come_earliest_cause_first(tmp_path):
     assert "1. Error at step 7, rank 1, phase forward, in fc\n" in result.stdout
     assert "until step 9" in result.stdout and "still running" in result.stdout
     assert "attention, from step 3 on, rank 1: out of memory" in result.stdout
-    assert [found["phase"] for found in json.loads(report(tmp_path, "--json").stdout)["incidents"]] == [
-        "forward",
-        "reduce",
-    ]
+    [found] = json.loads(report(tmp_path, "--json").stdout)["incidents"]
+    assert (found["phase"], found["rank"], found["evidence"]["other_ranks"]) == ("forward", 1, [0])
 
 
 def test_names_stay_text_and_json_stays_strict(tmp_path):
