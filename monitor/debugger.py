@@ -3,46 +3,55 @@
 from __future__ import annotations
 
 import functools
+import sys
 import weakref
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Concatenate, Generic, ParamSpec
+from typing import Any, ClassVar, Concatenate, Generic, ParamSpec, TypeVar
 
 from monitor.config import ConfigSource
-from monitor.config.dump_settings import DumpSettings, load_dump_settings
+from monitor.config.dump_settings import load_dump_settings
 from monitor.config.fields import as_list, whole_number
 from monitor.config.loading import config_path as path_of
 from monitor.config.watcher import ConfigWatcher
 from monitor.dumping.collector import Collector
 from monitor.dumping.disk import Budget, step_directory, usable_root
+from monitor.dumping.grad_probe import GradProbe
 from monitor.dumping.output import Output
 from monitor.dumping.overflow import OverflowChoice
+from monitor.dumping.registered import RegisteredFunctions
+from monitor.dumping.seeding import seed_python
 from monitor.dumping.stacks import Stacks
+from monitor.dumping.tracer import Tracer
+from monitor.frameworks import Framework, framework_of
 from monitor.messages import InputError, logger, warn
 
-if TYPE_CHECKING:
-    from monitor.pytorch.dump import GradProbe, RegisteredFunctions, Tracer
-
 Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
-def _adapter() -> Any:
-    from monitor.pytorch import dump  # loads the framework and numba
+def _adapter(framework: Framework) -> Any:
+    """Loads the framework, and numba."""
+    if framework == "mindspore":
+        from monitor.mindspore import dump as on_mindspore
 
-    return dump
+        return on_mindspore
+    from monitor.pytorch import dump as on_pytorch
+
+    return on_pytorch
 
 
-class _AlsoOnClass(Generic[Arguments]):
+class _AlsoOnClass(Generic[Arguments, Result]):
     """msprobe has one debugger, so its users also write `PrecisionDebugger.start()`. That means the newest one."""
 
-    def __init__(self, method: Callable[Concatenate[PrecisionDebugger, Arguments], None]) -> None:
+    def __init__(self, method: Callable[Concatenate[PrecisionDebugger, Arguments], Result]) -> None:
         self._method = method
 
-    def __get__(self, instance: PrecisionDebugger | None, owner: type) -> Callable[Arguments, None]:
+    def __get__(self, instance: PrecisionDebugger | None, owner: type) -> Callable[Arguments, Result]:
         if instance is not None:
             return self._method.__get__(instance)
 
         @functools.wraps(self._method)
-        def on_newest(*args: Any, **kwargs: Any) -> None:
+        def on_newest(*args: Any, **kwargs: Any) -> Result:
             is_given = args and isinstance(args[0], PrecisionDebugger)
             return self._method(*args, **kwargs) if is_given else self._method(_newest(), *args, **kwargs)
 
@@ -66,7 +75,7 @@ class PrecisionDebugger:
         """`config_path` is a JSON or YAML file, or a dict. The next four arguments override its keys."""
         if _is_model(step) or not (model is None or _is_model(model)):  # msprobe 8 has the model before the step
             step, model = model, step
-        load = functools.partial(_load, task=task, dump_path=dump_path, level=level, step=step)
+        load = functools.partial(load_dump_settings, task=task, dump_path=dump_path, level=level, step=step)
         path = path_of(config_path)
         watcher = ConfigWatcher(path, load) if path else None
         self._settings = settings = load(config_path)
@@ -82,8 +91,11 @@ class PrecisionDebugger:
         self._models: list[weakref.ref[Any]] = []
         self._tracer: Tracer | None = None
         self._grad_probe: GradProbe | None = None
-        self._functions: RegisteredFunctions | None = None
+        self._functions = RegisteredFunctions(lambda: self._tracer)
+        self._framework: Framework | None = None
         self._remember(model)
+        if settings.needs_npu:
+            self._adapter()
         PrecisionDebugger._newest = self
 
     @_AlsoOnClass
@@ -140,75 +152,94 @@ class PrecisionDebugger:
     @_AlsoOnClass
     def save(self, variable: Any, name: str, save_backward: bool = True) -> None:
         """At the level debug, records a tensor, a number or a container of them, and the gradients that reach it."""
-        if not isinstance(name, str) or not name:
-            raise InputError(f"save() takes the value first and then its name, as text; the name was {name!r:.60}.")
-        if self._settings.real_level == "debug" and (tracer := self._tracer or self._open(None)):
-            tracer.save(variable, name, save_backward)
+        self._save("save", variable, name, gradients=save_backward)
+
+    @_AlsoOnClass
+    def save_grad(self, variable: Any, name: str) -> Any:
+        """As `save`, for the gradients alone. Returns the value, which the model should go on with."""
+        return self._save("save_grad", variable, name, value=False)
 
     @_AlsoOnClass
     def monitor(self, model: Any) -> None:
-        """Starts the task grad_probe. It counts the optimizer's steps by itself."""
+        """Starts the task grad_probe, which counts steps by itself. On MindSpore, give it the optimizer."""
         if self._settings.task != "grad_probe":
             warn(f"monitor() has no effect, since the task is {self._settings.task} and not grad_probe.")
             return
         models = self._remember(model)
-        _adapter().check_models(models)
+        adapter = self._adapter()
+        adapter.check_models(models)
         if self._grad_probe:
             self._step = self._grad_probe.step
             self._grad_probe.close()
-        self._grad_probe = _adapter().GradProbe(self._settings, self._root, self._budget, models, self._step)
+        self._grad_probe = adapter.GradProbe(self._settings, self._root, self._budget, models, self._step)
 
     @_AlsoOnClass
     def register_custom_api(self, module: Any, api: str, api_prefix: str | None = None) -> None:
         """Dumps the function `api` of `module` as `<api_prefix>.<api>`. The prefix defaults to the module's name."""
         if not (isinstance(api, str) and isinstance(api_prefix, str | None)):
             raise InputError('Give the function and the prefix by name, as in register_custom_api(ops, "fused_add").')
-        self._registered().register(module, api, api_prefix)
+        self._functions.register(module, api, api_prefix)
 
     @_AlsoOnClass
     def restore_custom_api(self, module: Any, api: str) -> None:
-        self._registered().restore(module, api)
+        self._functions.restore(module, api)
 
     def close(self) -> None:
         """Ends the step, grad_probe and all registrations. Files are also completed when the process exits."""
         self._close_step()
-        if self._functions:
-            self._functions.restore_all()
+        self._functions.restore_all()
         if self._grad_probe:
             self._grad_probe.close()
 
     def _remember(self, model: Any) -> list[Any]:
         if model is not None:
             models = as_list(model)
-            _adapter().check_models(models)
+            self._adapter(models).check_models(models)
             self._models = list(map(weakref.ref, models))
         return [alive for reference in self._models if (alive := reference()) is not None]
 
-    def _registered(self) -> RegisteredFunctions:
-        if self._functions is None:
-            self._functions = _adapter().RegisteredFunctions(lambda: self._tracer)
-        return self._functions
+    def _adapter(self, values: Sequence[Any] = ()) -> Any:
+        """A model, or a saved value, decides the framework. Until one comes, what is imported does."""
+        known = self._framework
+        framework = self._settings.framework or (known if known and not values else framework_of(values))
+        if framework != known:
+            _adapter(framework).check_settings(self._settings)
+            self._close_step()
+            self._framework = framework
+        return _adapter(framework)
+
+    def _save(self, method: str, variable: Any, name: str, **parts: bool) -> Any:
+        if not isinstance(name, str) or not name:
+            raise InputError(f"{method}() takes the value first and then its name, as text; the name was {name!r:.60}.")
+        if self._settings.real_level != "debug":
+            return variable
+        if self._framework is None:
+            self._adapter(list(variable.values()) if isinstance(variable, dict) else as_list(variable))
+        tracer = self._tracer or self._open(None)
+        return tracer.save(variable, name, **parts) if tracer else variable
 
     def _reload(self) -> None:
         try:
             if self._watcher and not self._tracer and (edited := self._watcher.poll()):
+                if self._framework:
+                    _adapter(self._framework).check_settings(edited)
                 self._root, self._settings = usable_root(edited.dump_path), edited
                 self._budget.limit = edited.disk_budget_gb * 1e9
         except InputError as error:
             logger.warning("The edited config is not used, and the last one stays in force. %s", error)
 
     def _open(self, rank_id: int | None) -> Tracer | None:
-        adapter, settings = _adapter(), self._settings
+        adapter, settings = self._adapter(), self._settings
         overflow = self._overflow if settings.task == "overflow_check" else None
         chosen = settings.covers(self._step, adapter.own_rank() if rank_id is None else rank_id)
         if not chosen or (overflow and overflow.left <= 0):
             return None
         self._overflow.start_step()
-        tensors = adapter.TorchTensors(settings.calls.summary_mode)
+        tensors = adapter.Tensors(settings.calls.summary_mode)
         directory = step_directory(self._root, self._step, adapter.group_rank() if rank_id is None else rank_id)
         output = Output(directory, settings, tensors, self._budget, self._told)
         collector = Collector(settings, tensors, output, overflow)
-        self._tracer = adapter.Tracer(collector, tensors, self._stacks, adapter.watch_for(collector, directory.parent))
+        self._tracer = adapter.open_tracer(collector, tensors, self._stacks, directory.parent)
         return self._tracer
 
     def _close_step(self) -> None:
@@ -219,7 +250,7 @@ class PrecisionDebugger:
 
 def module_dump(module: Any, dump_name: str) -> None:
     """Until `module_dump_end`, the newest debugger dumps this module as `Module.<dump_name>`, and no API calls."""
-    _adapter().check_models([module])
+    _adapter(framework_of([module])).check_models([module])
     if tracer := _newest()._tracer:
         tracer.begin_unit(module, str(dump_name))
 
@@ -230,7 +261,7 @@ def module_dump_end() -> None:
 
 
 def seed_all(seed: int = 1234, mode: bool = False, rm_dropout: bool = False, is_enhanced: bool = False) -> None:
-    """Seeds `random`, NumPy, torch and its devices.
+    """Seeds `random`, NumPy, and each framework that is imported, with its devices.
 
     `mode` allows deterministic algorithms only. `rm_dropout` sets every dropout probability to 0, until a later call
     without it.
@@ -241,14 +272,10 @@ def seed_all(seed: int = 1234, mode: bool = False, rm_dropout: bool = False, is_
         raise InputError("mode, rm_dropout and is_enhanced must be True or False.")
     if is_enhanced:
         warn("is_enhanced is accepted but has no effect.")
-    _adapter().seed_all(int(seed), mode, rm_dropout)
-
-
-def _load(source: ConfigSource, **arguments: Any) -> DumpSettings:
-    settings = load_dump_settings(source, **arguments)
-    if settings.needs_npu:
-        _adapter().check_npu(settings)
-    return settings
+    seed_python(int(seed))
+    _adapter(framework := framework_of()).seed_all(int(seed), mode, rm_dropout)
+    if framework != "mindspore" and "mindspore" in sys.modules:
+        _adapter("mindspore").seed_all(int(seed), mode, rm_dropout)
 
 
 def _newest() -> PrecisionDebugger:

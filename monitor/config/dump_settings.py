@@ -127,6 +127,19 @@ class GradProbe(Section):
     """The edges of the histogram."""
 
 
+class ApiGroup(Section):
+    prefix: Text
+    """The first part of its entries' names."""
+    owner: Text
+    """The dotted path of a module or a class, which the program has imported by `start`."""
+    names: Names = ["[!_]*"]
+    """Functions, or patterns with `*`. By default, all that are public."""
+    skip: Names = []
+    """Those among them to leave alone."""
+    communicates: bool = False
+    """Whether they are collectives, whose results are read once their handle's `wait` returns."""
+
+
 class DumpSettings(Section):
     task: Annotated[Task, BeforeValidator(_offered)] = "statistics"
     """`statistics`, `tensor`, `structure`, `overflow_check`, `nan_check` or `grad_probe`. Its options go under its
@@ -149,6 +162,10 @@ class DumpSettings(Section):
     """If present, the file is read again at each `start`, and this key switches dumping on and off."""
     disk_budget_gb: Annotated[float, Field(gt=0, le=1e9)] = 50
     """What one debugger may write, over all steps. Tensor files stop at nine tenths of it."""
+    framework: Literal["pytorch", "mindspore"] | None = None
+    """Needed only where both are imported and no model is given."""
+    extra_apis: Annotated[list[ApiGroup], Field(max_length=100)] = []
+    """MindSpore: more groups of functions to dump."""
 
     statistics: Calls = Calls()
     tensor: Calls = Calls()

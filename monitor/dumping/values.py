@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from monitor.recording.readings import Pending, Reading
+from monitor.records.tensor_file import StoredTensor
 
 MAX_DEPTH = 8
 MAX_ITEMS = 50_000
@@ -69,6 +70,9 @@ class Tensors(Protocol):
         """The elements with no graph, for `save`. None where there are none to be had."""
 
     def save(self, held: Any, path: Path) -> None: ...
+
+    def to_host(self, held: Any) -> StoredTensor:
+        """A copy of what `hold` gave. Elements of a dtype that NumPy lacks are widened, or are their bits."""
 
     def send(self) -> None:
         """Starts the copy of all readings that wait on a device."""

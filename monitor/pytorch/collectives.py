@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from monitor.pytorch.dump.patches import Patch
+from monitor.dumping.patches import Patch
 from monitor.pytorch.nested import tensors_in
 
 _SAME, _SECOND = (0, 0), (1, 0)

@@ -1,8 +1,11 @@
 """Dumps PyTorch's calls: APIs through a function mode, modules through hooks, gradients through autograd's nodes."""
 
+from pathlib import Path
+
+from monitor.dumping.collector import Collector
+from monitor.dumping.stacks import Stacks
 from monitor.pytorch.dump.grad_probe import GradProbe
-from monitor.pytorch.dump.npu import check_npu, watch_for
-from monitor.pytorch.dump.registered import RegisteredFunctions
+from monitor.pytorch.dump.npu import check_settings, watch_for
 from monitor.pytorch.dump.seeding import seed_all
 from monitor.pytorch.dump.tensors import TorchTensors
 from monitor.pytorch.dump.tracer import Tracer
@@ -11,13 +14,19 @@ from monitor.pytorch.process import group_rank, own_rank
 
 __all__ = [
     "GradProbe",
-    "RegisteredFunctions",
+    "Tensors",
     "TorchTensors",
     "Tracer",
     "check_models",
-    "check_npu",
+    "check_settings",
     "group_rank",
+    "open_tracer",
     "own_rank",
     "seed_all",
-    "watch_for",
 ]
+
+Tensors = TorchTensors
+
+
+def open_tracer(collector: Collector, tensors: TorchTensors, stacks: Stacks, step_directory: Path) -> Tracer:
+    return Tracer(collector, tensors, stacks, watch_for(collector, step_directory))

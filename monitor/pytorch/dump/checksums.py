@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import ctypes
-import zlib
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from monitor.dumping.checksums import checksum_of
+
 
 def checksum(tensor: Tensor, mode: str) -> str:
-    """`mode` is `md5`, which msprobe computes as a CRC-32, or `xor`."""
     tensor = tensor.detach()
     if tensor.is_quantized:
         tensor = tensor.int_repr()
@@ -20,10 +19,4 @@ def checksum(tensor: Tensor, mode: str) -> str:
     tensor = tensor.resolve_conj().resolve_neg().cpu().contiguous()
     # Not `numpy()`, after which the user's storage could never be resized.
     raw = (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr()) if tensor.nbytes else b""
-    return f"{zlib.crc32(raw):08x}" if mode == "md5" else _xor(memoryview(raw))
-
-
-def _xor(raw: memoryview) -> str:
-    whole = len(raw) // 8 * 8
-    words = np.frombuffer(raw[:whole], "<u8")
-    return f"0x{int(np.bitwise_xor.reduce(words)) ^ int.from_bytes(raw[whole:], 'little'):016x}"
+    return checksum_of(memoryview(raw), mode)

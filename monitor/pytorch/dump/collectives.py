@@ -10,11 +10,11 @@ from typing import Any
 
 import torch.distributed as dist
 
+from monitor.dumping.patches import Patch
 from monitor.pytorch.dump.apis import Api, Role, Writes
 from monitor.pytorch.dump.call_sites import caller_of
 from monitor.pytorch.dump.calls import ApiCalls, Running
 from monitor.pytorch.dump.context import Context
-from monitor.pytorch.dump.patches import Patch
 from monitor.pytorch.nested import tensors_in
 
 _BATCH = "batch_isend_irecv"

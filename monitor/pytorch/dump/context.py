@@ -1,4 +1,4 @@
-"""What the parts of one step's tracer share."""
+"""What the parts of one step's tracer share, on torch."""
 
 from __future__ import annotations
 
@@ -11,27 +11,25 @@ from torch import Tensor
 from torch._C import _are_functorch_transforms_active, _get_tracing_state
 from torch.compiler import is_compiling
 
+from monitor.dumping import context
 from monitor.dumping.collector import Call, Collector
+from monitor.dumping.gradients import BackwardEntries
 from monitor.dumping.stacks import Stacks
-from monitor.pytorch.dump.gradients import BackwardEntries
+from monitor.dumping.watch import Watch
+from monitor.pytorch.backward import engine
 from monitor.pytorch.dump.tensors import TorchTensors
-from monitor.pytorch.dump.watch import Watch
-from monitor.pytorch.hooks import Hook, shield
+from monitor.pytorch.hooks import Hook, shield, tensor_hook
 
 
-class Context:
+class Context(context.Context):
+    tensors: TorchTensors
     alone: ClassVar[Context | None] = None
     """Set while a replay runs, whose calls are no part of any other dump."""
 
     def __init__(self, collector: Collector, tensors: TorchTensors, stacks: Stacks, watch: Watch | None) -> None:
-        self.collector = collector
-        self.tensors = tensors
-        self.stacks = stacks
+        super().__init__(collector, tensors, stacks)
         self.watch = watch
-        self.active = False
-        self.in_token_range = True
-        self.apis_paused = False
-        self.backward = BackwardEntries(collector, self.guard, watch)
+        self.backward = BackwardEntries(self, watch)
         self.on_call: Callable[[Call, Any, dict[str, Any], list[Tensor]], None] | None = None
         """Told of each API call before it runs: its arguments, and the tensors that it may write."""
         self._outer_task = torch._C._current_graph_task_id()
@@ -46,9 +44,11 @@ class Context:
             and not (_get_tracing_state() or _are_functorch_transforms_active())
         )
 
+    def shield(self, callback: Callable[..., object]) -> Hook:
+        return shield(callback, self.collector.output.fail)
+
     def guard(self, callback: Callable[..., object]) -> Hook:
-        """A hook that runs only while the dump does, in one thread at a time, and that raises nothing."""
-        shielded, lock = shield(callback, self.collector.output.fail), self.collector.lock
+        shielded, lock = self.shield(callback), self.collector.lock
 
         def guarded(*args: Any) -> None:
             if not is_compiling() and self.listening:
@@ -56,6 +56,29 @@ class Context:
                     shielded(*args)
 
         return guarded
+
+    def needs_gradient(self, value: Any) -> bool:
+        return isinstance(value, Tensor) and value.requires_grad
+
+    def hook_tensor(self, tensor: Any, hook: Hook, *args: Any) -> context.Handle:
+        return tensor.register_hook(tensor_hook(hook, *args))
+
+    def backward_number(self) -> int:
+        return torch._C._current_graph_task_id()
+
+    def after_backward(self, callback: Callable[[], None]) -> None:
+        engine.queue_callback(callback)
+
+    def add_gradients(self, total: Tensor | None, piece: Tensor, *, owns_total: bool) -> Tensor:
+        piece = piece.detach()
+        if total is None:
+            return piece
+        if total.layout is not torch.strided:
+            return piece + total
+        return total.add_(piece) if owns_total else total + piece
+
+    def forget_statistics(self) -> None:
+        self.tensors.memo.clear()
 
     def begin(self, label: str, caller: FrameType | None, *, is_module: bool = False) -> Call:
         is_recompute = torch._C._current_graph_task_id() not in (-1, self._outer_task) and torch.is_grad_enabled()

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from monitor.dumping.patches import Patch
 from monitor.pytorch.dump.apis import Api, Role, Writes, api_of
 from monitor.pytorch.dump.calls import ApiCalls
 from monitor.pytorch.dump.collectives import Collectives
 from monitor.pytorch.dump.context import Context
 from monitor.pytorch.dump.operators import Operators
-from monitor.pytorch.dump.patches import Patch
 from monitor.pytorch.modes import Mode, put_modes, take_modes
 from monitor.pytorch.nested import tensors_in
 

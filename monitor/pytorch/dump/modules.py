@@ -119,6 +119,6 @@ class ModuleCalls:
         if call.backward_listed and torch.is_grad_enabled():
             outputs, backward = tensors_in(output), self._context.backward
             if (slot := passed_through(outputs, visit.edges)) is not None:
-                backward.follow_passage(call, outputs[0], slot, visit.input_count)
+                backward.follow_passage(call, outputs[0].grad_fn, outputs[0].output_nr, slot, visit.input_count)
             else:
                 backward.follow(call, module_route(outputs, made, visit.edges, visit.input_count), made.start)

@@ -11,16 +11,18 @@ from torch import Tensor
 from monitor.config.dump_settings import DumpSettings
 from monitor.dumping.collector import Call, Collector
 from monitor.dumping.values import NULL, Deferred
+from monitor.dumping.watch import Watch
 from monitor.messages import InputError, logger
 from monitor.pytorch import npu
-from monitor.pytorch.dump.watch import Watch
 from monitor.pytorch.measure import fetch
 from monitor.pytorch.npu import register
 from monitor.records.json_file import write_json
 
 
-def check_npu(settings: DumpSettings) -> None:
-    if npu.backend() is None or not npu.backend().is_available():
+def check_settings(settings: DumpSettings) -> None:
+    if settings.extra_apis:
+        raise InputError("extra_apis is for MindSpore. On PyTorch, name a function with register_custom_api().")
+    if settings.needs_npu and (npu.backend() is None or not npu.backend().is_available()):
         what, other = ("level L2", "L1") if settings.level == "L2" else ("task nan_check", "overflow_check")
         raise InputError(f"The {what} needs an Ascend NPU: import torch_npu first. Elsewhere, use {other}.")
 

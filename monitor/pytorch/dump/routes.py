@@ -5,41 +5,16 @@ Autograd numbers its nodes as it makes them, so a call's nodes are those between
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-
-class Port(NamedTuple):
-    slot: int
-    """In the entry's `input` or `output`."""
-    position: int
-    """Among the node's gradients."""
-    shape: torch.Size | None = None
-    """Set where the gradient is that of a view's base."""
-
+from monitor.dumping.routes import Port, Route
 
 Edges = dict[Hashable, tuple[int, torch.Size | None]]
 """From where an edge leads, to the slot and shape of the input that it stands for."""
-
-
-@dataclass(slots=True)
-class Route:
-    inputs: int
-    outputs: int = 0
-    composite: bool = False
-    ports: defaultdict[Any, tuple[list[Port], list[Port]]] = field(
-        default_factory=lambda: defaultdict(lambda: ([], []))
-    )
-    """By node, the gradients that arrive at it from outside, and those that leave from it."""
-
-    def summed_slots(self) -> set[int]:
-        counts = Counter(port.slot for _, leaving in self.ports.values() for port in leaving)
-        return {slot for slot, count in counts.items() if count > 1}
 
 
 def _whole_shape(view: Tensor, base: Tensor) -> torch.Size | None:

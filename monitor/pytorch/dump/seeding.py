@@ -2,24 +2,16 @@
 
 from __future__ import annotations
 
-import functools
 import os
-import random
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 
-from monitor.pytorch.dump.patches import Patch
+from monitor.dumping.patches import Patch
+from monitor.dumping.seeding import NPU_ENVIRONMENT, with_zero
 
-_NPU_ENVIRONMENT = {
-    "HCCL_DETERMINISTIC": "True",
-    "LCCL_DETERMINISTIC": "1",
-    "CLOSE_MATMUL_K_SHIFT": "1",
-    "ATB_LLM_LCOC_ENABLE": "0",
-}
 _DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
@@ -27,16 +19,13 @@ _patches: list[Patch] = []
 
 
 def seed_all(seed: int, deterministic: bool, rm_dropout: bool) -> None:
-    os.environ["PYTHONHASHSEED"] = str(seed)
-    random.seed(seed)
-    np.random.seed(seed)
     torch.manual_seed(seed)  # seeds every device too
     torch.use_deterministic_algorithms(deterministic)
     if torch.cuda.is_available():
         os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
         torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = True, False
     if hasattr(torch, "npu"):
-        os.environ.update(_NPU_ENVIRONMENT)
+        os.environ.update(NPU_ENVIRONMENT)
     while _patches:
         _patches.pop().remove()
     if rm_dropout:
@@ -51,20 +40,10 @@ def _remove_dropout() -> None:
     """
     kernels: Any = torch._VF
     for name in (*_DROPOUTS, *(f"{name}_" for name in _DROPOUTS)):
-        _patches.extend(Patch(owner, name, _with_zero(getattr(owner, name), 1, "p")) for owner in (kernels, torch))
+        _patches.extend(Patch(owner, name, with_zero(getattr(owner, name), 1, "p")) for owner in (kernels, torch))
     _patches.extend(Patch(kernels, name, _recurrent(getattr(kernels, name))) for name in _RECURRENT)
-    attention = _with_zero(F.scaled_dot_product_attention, 4, "dropout_p")
+    attention = with_zero(F.scaled_dot_product_attention, 4, "dropout_p")
     _patches.append(Patch(F, "scaled_dot_product_attention", attention))
-
-
-def _with_zero(function: Callable[..., Any], position: int, keyword: str) -> Callable[..., Any]:
-    @functools.wraps(function)
-    def without_dropout(*args: Any, **kwargs: Any) -> Any:
-        if len(args) > position:
-            return function(*args[:position], 0.0, *args[position + 1 :], **kwargs)
-        return function(*args, **{**kwargs, keyword: 0.0})
-
-    return without_dropout
 
 
 def _recurrent(function: Callable[..., Any]) -> Callable[..., Any]:

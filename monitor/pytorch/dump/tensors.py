@@ -20,6 +20,7 @@ from monitor.dumping.values import NO_STATISTICS, Late, tensor_head, typed
 from monitor.pytorch.dump.checksums import checksum
 from monitor.pytorch.dump.memo import Memo, Statistics
 from monitor.pytorch.measure import Meter, readable
+from monitor.records.tensor_file import StoredTensor
 
 _TYPE = "torch.Tensor"
 _TAILS = (', "requires_grad": false}', ', "requires_grad": true}')
@@ -70,14 +71,20 @@ class TorchTensors:
         return tensor.detach().clone() if copy else tensor.detach()
 
     def save(self, held: Tensor, path: Path) -> None:
-        held = held.cpu()
-        held = held.dequantize() if held.is_quantized else held if held.layout is torch.strided else held.to_dense()
+        held = _dense(held)
         # torch would save all the memory that a view looks into.
         is_whole = held.is_contiguous() and held.untyped_storage().nbytes() == held.nbytes
         held = held if is_whole else held.clone(memory_format=torch.contiguous_format)
         held = held.resolve_conj().resolve_neg().as_subclass(Tensor)
         with path.open("wb") as file:
             torch.save(held, file)
+
+    def to_host(self, held: Tensor) -> StoredTensor:
+        copy = _dense(held).resolve_conj().resolve_neg().as_subclass(Tensor)
+        copy = copy.clone(memory_format=torch.contiguous_format) if held.is_cpu else copy.contiguous()
+        dtype = str(copy.dtype).removeprefix("torch.")
+        bits = torch.uint16 if dtype == "bfloat16" else torch.uint8 if "float8" in dtype else copy.dtype
+        return StoredTensor(copy.view(bits).numpy(), dtype, {})
 
     def send(self) -> None:
         self._meter.send()
@@ -115,6 +122,11 @@ class TorchTensors:
                 statistics = self.memo.measure(elements)
         tail = f", {json.dumps(members)[1:]}" if members else "}"
         return head + statistics + tail if isinstance(statistics, str) else Late(head, statistics, tail)
+
+
+def _dense(held: Tensor) -> Tensor:
+    held = held.cpu()
+    return held.dequantize() if held.is_quantized else held if held.layout is torch.strided else held.to_dense()
 
 
 def _is_captured(tensor: Tensor) -> bool:

@@ -1,4 +1,7 @@
-"""Backward entries, from hooks on the nodes that a route names. No node is added, so sums keep their order."""
+"""Backward entries, from hooks on the nodes that a route names. No node is added, so sums keep their order.
+
+The nodes of both frameworks have `register_hook`, `register_prehook` and `_sequence_nr`.
+"""
 
 from __future__ import annotations
 
@@ -9,18 +12,14 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-import torch
-from torch import Tensor
-from torch.utils.hooks import RemovableHandle
-
-from monitor.dumping.collector import Call, Collector
+from monitor.dumping.collector import Call
+from monitor.dumping.context import Context, Handle
+from monitor.dumping.routes import Port, Route
 from monitor.dumping.values import NULL
-from monitor.pytorch.backward import engine
-from monitor.pytorch.dump.routes import Port, Route
-from monitor.pytorch.dump.watch import Watch
-from monitor.pytorch.hooks import Hook, tensor_hook
+from monitor.dumping.watch import Watch
 
-Gradients = Sequence[Tensor | None]
+Tensor = Any
+Gradients = Sequence[Tensor]
 
 
 @dataclass(slots=True, eq=False)
@@ -46,30 +45,20 @@ class _Open:
     arrived: set[int] = field(default_factory=set)
     sums: dict[int, Tensor] = field(default_factory=dict)
     own_sums: set[int] = field(default_factory=set)
-
-    def add(self, slot: int, gradient: Tensor) -> None:
-        """The first piece is autograd's, and must not be changed."""
-        earlier = self.sums.get(slot)
-        if earlier is None:
-            self.sums[slot] = gradient
-        elif slot in self.own_sums and earlier.layout is torch.strided:
-            self.sums[slot] = earlier.add_(gradient)
-        else:
-            self.sums[slot] = earlier + gradient if earlier.layout is torch.strided else gradient + earlier
-            self.own_sums.add(slot)
+    """The first piece of a sum is autograd's, and must not be changed."""
 
 
 class BackwardEntries:
-    def __init__(
-        self, collector: Collector, guard: Callable[[Callable[..., object]], Hook], watch: Watch | None
-    ) -> None:
-        self._collector = collector
+    def __init__(self, context: Context, watch: Watch | None = None) -> None:
+        self._context = context
+        self._collector = context.collector
+        guard = context.guard
         self._watch = watch
         self._order = itertools.count()
         self._open: dict[int, dict[_Tap, _Open]] = {}
         """By graph task."""
         self._parameter_calls: dict[int, dict[str, Call]] = {}
-        self._parameter_hooks: dict[tuple[str, int], tuple[RemovableHandle, Tensor]] = {}
+        self._parameter_hooks: dict[tuple[str, int], tuple[Handle, Tensor]] = {}
         self._on_node, self._on_parameter = guard(self._node_ran), guard(self._parameter_gradient)
         self._on_passage, self._on_end = guard(self._passed), guard(self._end_task)
         self._on_node_start = guard(lambda tap, number, _gradients: self._state(tap, number))
@@ -87,18 +76,18 @@ class BackwardEntries:
             if self._watch and not forward.is_module:
                 node.register_prehook(partial(self._on_node_start, tap, node._sequence_nr()))
 
-    def follow_passage(self, forward: Call, tensor: Any, slot: int, input_count: int) -> None:
+    def follow_passage(self, forward: Call, node: Any, position: int, slot: int, input_count: int) -> None:
         """For a module that made no node: its entry shows the whole gradient of the tensor that it passed on."""
         tap = _Tap(forward, 0, next(self._order), Route(1, input_count), set(), 1)
-        node, position = tensor.grad_fn, tensor.output_nr
         node.register_prehook(partial(self._on_passage, tap, node._sequence_nr(), position, slot))
 
     def follow_parameters(self, forward: Call, parameters: dict[str, Any]) -> None:
-        trainable = {name: parameter for name, parameter in parameters.items() if parameter.requires_grad}
+        context = self._context
+        trainable = {name: parameter for name, parameter in parameters.items() if context.needs_gradient(parameter)}
         for name, parameter in trainable.items():
             if (key := (forward.label, id(parameter))) not in self._parameter_hooks:
-                hook = tensor_hook(self._on_parameter, forward, name, len(trainable))
-                self._parameter_hooks[key] = (parameter.register_hook(hook), parameter)
+                hook = context.hook_tensor(parameter, self._on_parameter, forward, name, len(trainable))
+                self._parameter_hooks[key] = (hook, parameter)
 
     def finish(self) -> None:
         """Ends what a backward that raised has left open."""
@@ -110,10 +99,10 @@ class BackwardEntries:
             self._parameter_hooks.popitem()[1][0].remove()
 
     def _task(self) -> int:
-        task = torch._C._current_graph_task_id()
+        task = self._context.backward_number()
         if task not in self._open:
             self._open[task], self._parameter_calls[task] = {}, {}
-            engine.queue_callback(partial(self._on_end, task))
+            self._context.after_backward(partial(self._on_end, task))
         return task
 
     def _state(self, tap: _Tap, number: int) -> tuple[dict[_Tap, _Open], _Open]:
@@ -138,12 +127,18 @@ class BackwardEntries:
                 if (gradient := _at(port, results)) is None:
                     continue
                 if port.slot in tap.summed:
-                    state.add(port.slot, gradient.detach())
+                    self._add(state, port.slot, gradient)
                 else:
                     self._read(state, "output", port.slot, gradient)
         state.nodes_left -= 1
         if not state.nodes_left:
             self._close(opened, [tap])
+
+    def _add(self, state: _Open, slot: int, gradient: Tensor) -> None:
+        total = state.sums.get(slot)
+        state.sums[slot] = self._context.add_gradients(total, gradient, owns_total=slot in state.own_sums)
+        if total is not None:
+            state.own_sums.add(slot)
 
     def _passed(self, tap: _Tap, number: int, position: int, slot: int, gradients: Gradients) -> None:
         self._node_ran(tap, number, [Port(0, position)], [Port(slot, position)], gradients, gradients)

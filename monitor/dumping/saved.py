@@ -7,13 +7,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from torch import Tensor
-from torch.utils.hooks import RemovableHandle
-
 from monitor.dumping.collector import Call
+from monitor.dumping.context import Context, Handle
 from monitor.dumping.values import NULL, Describer, Keys
-from monitor.pytorch.dump.context import Context
-from monitor.pytorch.hooks import tensor_hook
 
 _SLOT = "\1"  # JSON text never holds one
 
@@ -24,7 +20,7 @@ class _Gradients:
     template: str = ""
     """The entry's text, with a `_SLOT` for each tensor that needs a gradient."""
     slots: list[str | None] = field(default_factory=list)
-    handles: list[RemovableHandle] = field(default_factory=list)
+    handles: list[Handle] = field(default_factory=list)
 
 
 class SavedValues:
@@ -39,11 +35,11 @@ class SavedValues:
         while self._waiting:
             self._end(self._waiting[0])
 
-    def _save(self, variable: Any, name: str, with_gradients: bool) -> None:
+    def _save(self, variable: Any, name: str, with_value: bool, with_gradients: bool) -> None:
         collector, stack = self._collector, self._context.stacks.take(sys._getframe())
-        self._context.tensors.memo.clear()  # no call was seen since the last value
+        self._context.forget_statistics()  # no call was seen since the last value
         number = collector.next_number(name)
-        if collector.filter.forward:
+        if with_value and collector.filter.forward:
             call = collector.begin_saved(name, number, stack)
             call.content = collector.describe(call, variable, ())
             collector.end(call)
@@ -54,16 +50,16 @@ class SavedValues:
             self._waiting.append(gradients)
 
     def _hook(self, gradients: _Gradients, tensor: Any, path: Keys) -> str:
-        if not (isinstance(tensor, Tensor) and tensor.requires_grad):
+        if not self._context.needs_gradient(tensor):
             return NULL
-        hook = tensor_hook(self._on_gradient, gradients, len(gradients.slots), path)
-        gradients.handles.append(tensor.register_hook(hook))
+        hook = self._context.hook_tensor(tensor, self._on_gradient, gradients, len(gradients.slots), path)
+        gradients.handles.append(hook)
         gradients.slots.append(None)
         return _SLOT
 
-    def _arrive(self, gradients: _Gradients, slot: int, path: Keys, gradient: Tensor | None) -> None:
+    def _arrive(self, gradients: _Gradients, slot: int, path: Keys, gradient: Any) -> None:
         if gradient is not None and gradients.slots[slot] is None:
-            self._context.tensors.memo.clear()
+            self._context.forget_statistics()
             gradients.slots[slot] = self._collector.describe(gradients.call, gradient, path)
             if all(gradients.slots):
                 self._end(gradients)

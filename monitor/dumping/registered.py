@@ -8,10 +8,11 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from monitor.dumping.patches import Patch
+from monitor.dumping.tracer import Tracer
 from monitor.messages import InputError, did_you_mean, warn
-from monitor.pytorch.dump.apis import Api, Writes
-from monitor.pytorch.dump.patches import Patch
-from monitor.pytorch.dump.tracer import Tracer
+
+_FRAMEWORKS = ("torch", "mindspore")
 
 
 class RegisteredFunctions:
@@ -26,7 +27,7 @@ class RegisteredFunctions:
             raise InputError(f"{owner_name} has no function {name!r}.{did_you_mean(name, set(dir(owner)) - {name})}")
         if (id(owner), name) in self._patches:
             return
-        wrapper = self._wrap(Api(f"{prefix or owner_name}.{name}", writes=Writes.ANY), function)
+        wrapper = self._wrap(f"{prefix or owner_name}.{name}", function)
         try:
             patches = self._patches[id(owner), name] = [Patch(owner, name, wrapper)]
         except (TypeError, AttributeError) as error:
@@ -47,18 +48,19 @@ class RegisteredFunctions:
             for patch in self._patches.popitem()[1]:
                 patch.remove()
 
-    def _wrap(self, api: Api, function: Callable[..., Any]) -> Callable[..., Any]:
+    def _wrap(self, label: str, function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function, updated=())
         def registered(*args: Any, **kwargs: Any) -> Any:
             tracer = self._current_tracer()
-            if tracer is None or not tracer.attached or tracer.interception is None:
+            if tracer is None or not tracer.attached:
                 return function(*args, **kwargs)
-            return tracer.interception.run(api, function, args, kwargs)
+            return tracer.run_registered(label, function, args, kwargs)
 
         return registered
 
 
 def _imported_as(function: Any) -> list[tuple[ModuleType, str]]:
-    """Where `from … import` has put the function already. torch's own modules tell functions apart by identity."""
-    modules = [m for name, m in list(sys.modules.items()) if type(m) is ModuleType and name.split(".")[0] != "torch"]
+    """Where `from … import` has put the function already. A framework tells its own functions apart by identity."""
+    outside = (module for name, module in list(sys.modules.items()) if name.partition(".")[0] not in _FRAMEWORKS)
+    modules = [module for module in outside if type(module) is ModuleType]
     return [(module, name) for module in modules for name, value in list(vars(module).items()) if value is function]
