@@ -14,6 +14,7 @@ from monitor.pytorch.forward import ForwardTracker
 from monitor.pytorch.hooks import shield
 from monitor.pytorch.measure import fetch_scalar
 from monitor.pytorch.parts import Parts
+from monitor.pytorch.private import MODULE_CALLS, disable_dynamo, why_off
 from monitor.pytorch.probe import Context, add_row
 from monitor.pytorch.probes import PROBES
 from monitor.pytorch.stacks.pipelining import PipelineWatch
@@ -41,14 +42,14 @@ class Attachment:
             self._steps.watch_scaler(parts.scaler)
         self._rebuild()
 
-    @torch._disable_dynamo
+    @disable_dynamo
     def end_step(self, *, only_if_started: bool = False) -> None:
         end = partial(self._steps.end_by_hand, only_if_started=only_if_started)
         shield(end, partial(self.recorder.fail, PART))()
         if not only_if_started:
             self._steps.raise_if_stopped()
 
-    @torch._disable_dynamo
+    @disable_dynamo
     def log(self, name: str, value: Any) -> None:
         if isinstance(value, torch.Tensor):
             fits = value.numel() == 1 and not value.is_complex()
@@ -60,7 +61,7 @@ class Attachment:
         elif value is not None:
             self.recorder.notice(f"the scalar {name!r}", "log() takes real numbers and tensors of one element.")
 
-    @torch._disable_dynamo
+    @disable_dynamo
     def measure(self, name: str, tensor: torch.Tensor) -> None:
         shield(partial(self._measure, name, tensor), partial(self.recorder.fail, "adhoc_check"))()
 
@@ -137,11 +138,17 @@ class Attachment:
         selection = select(recorder.settings, self._parts.inventory.modules)
         context = self._context = Context(recorder, self._parts.inventory, selection, self._main_grad)
         for probe in (make(context) for make in PROBES):
-            if probe.wanted() and probe.part not in recorder.switched_off:
+            if probe.wanted() and probe.part not in recorder.switched_off and self._can_have(probe.part):
                 context.add(probe)
         whole = [w for w in context.weights if not w.home or w.home.is_whole or not w.parameter.requires_grad]
         recorder.has_every_gradient = len(whole) == len(self._parts.inventory.weights)
         self._steps.use(context)
-        self._forward = ForwardTracker(context, self._pipeline.is_rehearsal)
-        self._forward.attach()
+        if self._can_have(MODULE_CALLS):
+            self._forward = ForwardTracker(context, self._pipeline.is_rehearsal)
+            self._forward.attach()
         context.emit("attach")
+
+    def _can_have(self, part: str) -> bool:
+        if reason := why_off(part):
+            self.recorder.notice(part, reason)
+        return not reason

@@ -12,14 +12,12 @@ from monitor.pytorch.events import Forward
 from monitor.pytorch.hooks import shield
 from monitor.pytorch.measure import Scale, fetch_scalar
 from monitor.pytorch.nested import tensors_in
+from monitor.pytorch.private import engine, graph_task, next_node_number  # noqa: F401
 from monitor.recording.recorder import Recorder
-
-engine: Any = torch.autograd.Variable._execution_engine
-next_node_number = torch._C._autograd._get_sequence_nr
 
 
 def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return graph_task() != -1
 
 
 def inside_custom_function() -> bool:

@@ -18,10 +18,9 @@ from monitor.pytorch.events import Forward, Visit
 from monitor.pytorch.fast_path import LiftedHooks, may_take_fast_path
 from monitor.pytorch.hooks import shield
 from monitor.pytorch.inventory import Site
+from monitor.pytorch.private import MODULE_CALLS
 from monitor.pytorch.probe import Context, Probe
 from monitor.pytorch.probes import IN_GRAPHS, NOT_IN_GRAPHS, WITH_MODES, WORTH_A_CHANGED_GRAPH
-
-PART = "module calls"
 
 _Listeners = tuple[list[Probe], list[Probe]]
 """The probes that watch a module: in an ordinary forward, and in a detailed one."""
@@ -108,7 +107,7 @@ class ForwardTracker:
                 lifted.restore()
 
     def _fail(self, error: Exception) -> None:
-        self._recorder.fail(PART, error)
+        self._recorder.fail(MODULE_CALLS, error)
         self._context.emit("end_forward")
 
     def _hook(self, site: Site, probes: list[Probe]) -> None:
@@ -152,7 +151,7 @@ class ForwardTracker:
                 self.unwind()
             outer = stack[-1][1] if stack else None
             forward = outer.forward if outer else None if stack else self._start(site, args)
-            if forward is None or PART in self._recorder.switched_off:
+            if forward is None or MODULE_CALLS in self._recorder.switched_off:
                 stack.append((site, None, ()))
             else:
                 visit = Visit(site, forward.new_origin(site, site.vpp_stage), forward, not stack)

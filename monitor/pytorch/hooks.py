@@ -10,14 +10,16 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
-from torch._C import (
-    DisableTorchFunction,
-    _are_functorch_transforms_active,
-    _get_tracing_state,
-    _len_torch_dispatch_stack,
-)
 from torch.compiler import is_compiling
-from torch.utils._python_dispatch import _disable_current_modes
+
+from monitor.pytorch.private import (
+    DisableTorchFunction,
+    disable_dispatch_modes,
+    dispatch_depth,
+    frames,
+    in_functorch,
+    tracing_state,
+)
 
 Hook = Callable[..., None]
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -38,7 +40,6 @@ def never_compiled(function: Function, *, callees: bool = True) -> Function:
 
     Unlike `untraced` it costs nothing, and compiled code that calls the function still traces it.
     """
-    frames: Any = torch._C._dynamo.eval_frame
     if hasattr(frames, "set_code_exec_strategy"):
         actions = frames._FrameAction
         strategy = frames._FrameExecStrategy(actions.SKIP, actions.SKIP if callees else actions.DEFAULT)
@@ -52,8 +53,8 @@ def shield(callback: Callable[..., object], fail: Callable[[Exception], None]) -
     def shielded(*args: Any) -> None:
         try:
             with DisableTorchFunction():
-                if _len_torch_dispatch_stack():
-                    with _disable_current_modes():
+                if dispatch_depth():
+                    with disable_dispatch_modes():
                         callback(*args)
                 else:
                     callback(*args)
@@ -81,7 +82,7 @@ def eager_only(hook: Hook) -> Hook:
     """For hooks that leave a compiled, traced or vmapped graph alone."""
 
     def eager(*args: Any) -> None:
-        if not (is_compiling() or _get_tracing_state() or _are_functorch_transforms_active()):
+        if not (is_compiling() or tracing_state() or in_functorch()):
             hook(*args)
 
     return never_compiled(eager)

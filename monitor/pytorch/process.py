@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 
 from monitor.pytorch.inventory import Inventory
+from monitor.pytorch.private import find
 from monitor.pytorch.stacks import coordinates
 from monitor.pytorch.stacks.dtensor import tensor_coordinates
 from monitor.records.description import Process
@@ -61,7 +62,8 @@ def describe_process(inventory: Inventory, groups: Mapping[str, Any]) -> Process
 
 
 def job_store() -> Any:
-    return dist.distributed_c10d._get_default_store() if is_distributed() else None
+    default_store = find("torch.distributed.distributed_c10d._get_default_store")
+    return default_store() if default_store and is_distributed() else None
 
 
 def shared_launch_id() -> str:

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from monitor.pytorch.private import find
 from monitor.records.description import Collective, Whereabouts
 
 _RECORDERS = ("_dump_fr_trace_json", "_dump_nccl_trace_json")
@@ -49,7 +50,7 @@ def _frames(trace: TracebackType | None) -> list[traceback.FrameSummary]:
 
 
 def _entries() -> list[dict[str, Any]]:
-    recorders = filter(None, (getattr(torch._C._distributed_c10d, name, None) for name in _RECORDERS))
+    recorders = filter(None, (find(f"torch._C._distributed_c10d.{name}") for name in _RECORDERS))
     entries = [entry for dump in recorders for entry in json.loads(dump(True, False)).get("entries", ())]
     return sorted(entries, key=lambda entry: entry.get("time_created_ns", 0))
 

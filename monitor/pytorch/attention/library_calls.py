@@ -14,9 +14,9 @@ from types import CodeType, FrameType
 from typing import Any
 
 from torch import Tensor
-from torch._ops import OpOverload, OpOverloadPacket
 
 from monitor.pytorch.attention import ascend, flash
+from monitor.pytorch.private import OpOverload, OpOverloadPacket
 
 Reader = Callable[[Mapping[str, Any]], Tensor]
 

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch import nn
-from torch._C import _are_functorch_transforms_active, _get_tracing_state
 from torch.compiler import is_compiling, is_dynamo_compiling
 
 from monitor.pytorch.compiled.runtime import Port
 from monitor.pytorch.compiled.tracing import trace_call
 from monitor.pytorch.hooks import Hook, ModuleHooks, never_compiled
+from monitor.pytorch.private import frames, in_functorch, tracing_state
 
-_dynamo_callback = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", lambda: None)
+_dynamo_callback = getattr(frames, "get_eval_frame_callback", lambda: None)
 
 
 class CallHooks(ModuleHooks):
@@ -30,14 +29,14 @@ class CallHooks(ModuleHooks):
             if is_compiling():
                 if is_dynamo_compiling():
                     trace_call(port, module, (*args, *kwargs.values()), False)
-            elif self.enter and not (_get_tracing_state() or _are_functorch_transforms_active()):
+            elif self.enter and not (tracing_state() or in_functorch()):
                 self.enter(module, args, kwargs, _dynamo_callback() is not None)
 
         def after(module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
             if is_compiling():
                 if is_dynamo_compiling():
                     trace_call(port, module, output, True)
-            elif self.leave and not (_get_tracing_state() or _are_functorch_transforms_active()):
+            elif self.leave and not (tracing_state() or in_functorch()):
                 self.leave(module, args, kwargs, output)
 
         before.owner = self  # type: ignore[attr-defined]

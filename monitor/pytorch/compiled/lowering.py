@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from monitor.pytorch.backward import in_backward
 from monitor.pytorch.compiled.runtime import Flags, Slot, gradient_event, module_event, pack
 from monitor.pytorch.hooks import never_compiled
+from monitor.pytorch.private import IN_GRAPHS, is_wrapper, why_off
 
 # torch caches graphs on disk by the names of their operators: change the number whenever the lowering changes.
 operators: Any = torch.ops.trainermon_1
@@ -23,7 +23,7 @@ _UNREADABLE = Slot(-1, False, False)
 @cache
 def define_operators() -> torch.library.Library | None:
     """None where torch is too old to keep operators with side effects in order, in a forward and its backward."""
-    if not hasattr(torch.library.Library, "_register_effectful_op"):
+    if why_off(IN_GRAPHS):
         return None
     library = torch.library.Library(operators.name, "DEF")
     library.define(f"observe({_EVENT}) -> ()")
@@ -82,7 +82,7 @@ def _adjust_compiler() -> None:
 
 def _plain(tensor: Any) -> Tensor | None:
     """A wrapper would not know our operators. Of a DTensor we take this rank's elements, unless it is a partial sum."""
-    if not is_traceable_wrapper_subclass(tensor):
+    if not is_wrapper(tensor):
         return tensor if tensor.layout is torch.strided and not tensor.is_meta else None
     wrapper: Any = tensor
     is_shard = hasattr(wrapper, "_local_tensor") and not any(place.is_partial() for place in wrapper.placements)
@@ -124,7 +124,7 @@ def _follow(tensor: Tensor, slot: int, is_input: bool) -> bool:
         return True
     # Changing a view in place cuts its node out of the graph, and its gradient goes to its base's node.
     version, position = tensor._version, tensor.output_nr
-    if base is None or base.grad_fn is None or is_traceable_wrapper_subclass(tensor) or base.dtype != tensor.dtype:
+    if base is None or base.grad_fn is None or is_wrapper(tensor) or base.dtype != tensor.dtype:
         node.register_prehook(lambda gradients: _report(slot, gradients[position]))
         return True
     base_position, base_layout = base.output_nr, (base.shape, base.stride())

@@ -6,12 +6,12 @@ import re
 from collections.abc import Collection, Iterable, Iterator
 from types import FunctionType
 
-import torch
 from torch import nn
 
 from monitor.pytorch.compiled.tracing import Subgraphs, can_observe_graphs
 from monitor.pytorch.hooks import never_compiled, without_our_hooks
 from monitor.pytorch.inventory import Inventory, Site
+from monitor.pytorch.private import find
 from monitor.recording.recorder import Recorder
 
 _NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
@@ -80,7 +80,8 @@ class Regions:
         self.called.add(site)
         self.touched.add(site)
         forward = getattr(site.module.forward, "__func__", None)
-        if not (isinstance(forward, FunctionType) and torch._dynamo.trace_rules.check(forward.__code__)):
+        is_passed_over = find("torch._dynamo.trace_rules.check", lambda _: False)
+        if not (isinstance(forward, FunctionType) and is_passed_over(forward.__code__)):
             self.add(site)
         elif not any(without_our_hooks(site.module).values()):
             # Dynamo passes over torch's own modules here, unless they have hooks. Ours are not to change that.

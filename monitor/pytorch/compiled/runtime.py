@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from monitor.pytorch.backward import next_node_number
+from monitor.pytorch.private import next_node_number
 
 
 class Flags(IntFlag):

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 import torch.distributed
 from torch import Tensor
-from torch._ops import OpOverload, OpOverloadPacket
+
+from monitor.pytorch.private import OpOverload, OpOverloadPacket
 
 
 class Role(Enum):

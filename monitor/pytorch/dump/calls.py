@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 
 from monitor.dumping.collector import Call
-from monitor.pytorch.backward import next_node_number
 from monitor.pytorch.dump.apis import Api, Writes
 from monitor.pytorch.dump.call_sites import arguments_at, caller_of, label_at
 from monitor.pytorch.dump.context import Context
@@ -22,6 +21,7 @@ from monitor.pytorch.dump.routes import api_route
 from monitor.pytorch.dump.tensors import Unread
 from monitor.pytorch.hooks import Hook
 from monitor.pytorch.nested import tensors_in
+from monitor.pytorch.private import next_node_number
 
 _LEAST_RISK = {"ALL": 0, "FOCUS": 1, "CORE": 2}
 _SEQUENCES = (tuple, list)

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from monitor.pytorch.private import has_storage
+
 
 def local(tensor: Tensor) -> Tensor:
     """This rank's elements of a DTensor, unless it is a partial sum; or the result of a collective."""
@@ -29,7 +31,7 @@ def readable(tensor: Tensor) -> bool:
         return False
     if tensor.layout is not torch.strided or not tensor.numel():
         return True
-    return torch._C._has_storage(tensor) and tensor.untyped_storage().nbytes() > 0
+    return has_storage(tensor) and tensor.untyped_storage().nbytes() > 0
 
 
 @cache

@@ -11,11 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from monitor.pytorch.backward import inside_custom_function, next_node_number
+from monitor.pytorch.backward import inside_custom_function
 from monitor.pytorch.compiled.runtime import Flags, Run, Slot, Traced
 from monitor.pytorch.events import Visit
 from monitor.pytorch.inventory import Site
 from monitor.pytorch.nested import numbered, tensors_in
+from monitor.pytorch.private import next_node_number
 from monitor.pytorch.probe import Context, Probe, add_row
 from monitor.pytorch.probes.taps import Tap, Taps, wants_histogram
 from monitor.recording.readings import Pending, Reading, Row

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
 
 from monitor.dumping.collector import Call
 from monitor.pytorch.measure import readable
 from monitor.pytorch.nested import map_tensors, tensors_in
+from monitor.pytorch.private import tree_map
 from monitor.pytorch.replay.moment import MEMORY_BUDGET, Moment, detached, size_of, version_of
 
 MAX_FILE_BYTES = 256 * 2**20

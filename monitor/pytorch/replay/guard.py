@@ -8,11 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from monitor.pytorch.backward import next_node_number
 from monitor.pytorch.dump.operators import with_tensors_restored
 from monitor.pytorch.nested import tensors_in
+from monitor.pytorch.private import TorchDispatchMode, next_node_number
 
 MAX_SECONDS = 60.0
 COLLECTIVE = "it reached a collective"

@@ -12,6 +12,7 @@ from torch import Tensor
 from monitor.messages import logger
 from monitor.pytorch.measure.cuda import streams
 from monitor.pytorch.measure.layouts import is_dense
+from monitor.pytorch.private import has_storage
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 _DTYPES = {torch.float32, torch.bfloat16, torch.float16, torch.float64}
@@ -70,7 +71,7 @@ def takes(tensor: Tensor) -> bool:
 
 def _is_in_memory(tensor: Tensor) -> bool:
     """FSDP frees a storage under its views. A read past the end would be fatal to the whole process."""
-    if not (tensor.numel() and torch._C._has_storage(tensor) and tensor.data_ptr()):
+    if not (tensor.numel() and has_storage(tensor) and tensor.data_ptr()):
         return False
     return (tensor.storage_offset() + tensor.numel()) * tensor.itemsize <= tensor.untyped_storage().nbytes()
 
