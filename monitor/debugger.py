@@ -6,8 +6,10 @@ import functools
 import sys
 import weakref
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, ClassVar, Concatenate, Generic, ParamSpec, TypeVar
 
+from monitor.accuracy.online.sender import Sender
 from monitor.config import ConfigSource
 from monitor.config.dump_settings import load_dump_settings
 from monitor.config.fields import as_list, whole_number
@@ -82,7 +84,8 @@ class PrecisionDebugger:
         self._watcher = None if settings.dump_enable is None else watcher
         for key in settings.without_effect():
             warn(f"The config key {key!r} is accepted but has no effect.")
-        self._root = usable_root(settings.dump_path)
+        self._sender = Sender.of(settings)
+        self._root = Path() if self._sender else usable_root(settings.dump_path)
         self._budget = Budget(settings.disk_budget_gb * 1e9)
         self._overflow = OverflowChoice(settings.overflow_check.overflow_nums)
         self._told: set[str] = set()
@@ -190,6 +193,8 @@ class PrecisionDebugger:
         self._functions.restore_all()
         if self._grad_probe:
             self._grad_probe.close()
+        if self._sender:
+            self._sender.close()
 
     def _remember(self, model: Any) -> list[Any]:
         if model is not None:
@@ -231,13 +236,17 @@ class PrecisionDebugger:
     def _open(self, rank_id: int | None) -> Tracer | None:
         adapter, settings = self._adapter(), self._settings
         overflow = self._overflow if settings.task == "overflow_check" else None
-        chosen = settings.covers(self._step, adapter.own_rank() if rank_id is None else rank_id)
-        if not chosen or (overflow and overflow.left <= 0):
+        rank = adapter.own_rank() if rank_id is None else rank_id
+        if not settings.covers(self._step, rank) or (overflow and overflow.left <= 0):
             return None
         self._overflow.start_step()
         tensors = adapter.Tensors(settings.calls.summary_mode)
         directory = step_directory(self._root, self._step, adapter.group_rank() if rank_id is None else rank_id)
-        output = Output(directory, settings, tensors, self._budget, self._told)
+        output: Output
+        if self._sender:
+            settings, output = self._sender.settings, self._sender.output(self._step, rank, tensors)
+        else:
+            output = Output(directory, settings, tensors, self._budget, self._told)
         collector = Collector(settings, tensors, output, overflow)
         self._tracer = adapter.open_tracer(collector, tensors, self._stacks, directory.parent)
         return self._tracer

@@ -23,10 +23,13 @@ from monitor.records.dump import EntryName
 _SPAN = re.compile(r"\s*([0-9]{1,18})\s*(?:-\s*([0-9]{1,18})\s*)?")
 _NOT_OFFERED = {
     "diff_check": 'dump both runs with "summary_mode": "md5", and run trainermon compare',
-    **dict.fromkeys(("run_ut", "acc_check", "free_benchmark", "exception_dump"), "use the task statistics or tensor"),
+    "acc_check": "use the task run_ut, or dump and run trainermon check",
+    **dict.fromkeys(("free_benchmark", "exception_dump"), "use the task statistics or tensor"),
 }
 _OTHER_MODE = {"forward": "backward", "backward": "forward", "input": "output", "output": "input"}
-_WITHOUT_EFFECT = ("enable_dataloader", "load", "slice", "request_id", "bench_path", "online_run_ut")
+_COUNTED = ("zero", "negative zero", "positive zero", "nan", "negative inf", "positive inf")
+_SUMMARIES = ("max", "min", "mean", "l2norm", "count", *(f"{kind} count" for kind in _COUNTED), "hash", "md5")
+_WITHOUT_EFFECT = ("enable_dataloader", "load", "slice", "request_id", "bench_path")
 
 
 def _span(value: Any) -> range:
@@ -56,9 +59,13 @@ def _entry_names(names: list[str]) -> list[str]:
     return names
 
 
-def _is_one_api(names: list[str]) -> bool:
-    name = EntryName.parse(names[0] if len(names) == 1 else "")
-    return name.direction in ("forward", "backward") and not name.is_module and name.prefix != "Distributed"
+def _one_summary(value: Any) -> Any:
+    if not isinstance(value, list):
+        return value
+    for name in value:
+        if name not in _SUMMARIES:
+            raise ValueError(f"{name!r:.40} is none of {', '.join(_SUMMARIES)}")
+    return "md5" if {"md5", "hash"} & set(value) else "statistics"
 
 
 def _rising(bounds: list[float]) -> list[float]:
@@ -76,7 +83,7 @@ def _limit(count: int) -> int:
 Spans = Annotated[list[Annotated[InstanceOf[range], BeforeValidator(_span)]], BeforeValidator(_one_or_more)]
 Names = Annotated[list[Text], BeforeValidator(_one_or_more)]
 DataModes = Annotated[list[Literal["all", "forward", "backward", "input", "output"]], BeforeValidator(listed)]
-Task = Literal["statistics", "tensor", "structure", "overflow_check", "nan_check", "grad_probe"]
+Task = Literal["statistics", "tensor", "structure", "overflow_check", "nan_check", "grad_probe", "run_ut"]
 
 
 class Calls(Section):
@@ -86,8 +93,9 @@ class Calls(Section):
     """Parts of entry names. At level mix, a matching module brings everything inside it."""
     data_mode: DataModes = ["all"]
     """`all`, or any of `forward`, `backward`, `input` and `output`. A pair that is not mentioned means both."""
-    summary_mode: Literal["statistics", "md5", "xor"] = "statistics"
-    """`md5` adds a CRC-32 of each tensor's bytes. `xor` writes their XOR in place of the statistics."""
+    summary_mode: Annotated[Literal["statistics", "md5", "xor"], BeforeValidator(_one_summary)] = "statistics"
+    """`md5` adds a CRC-32 of each tensor's bytes. `xor` writes their XOR in place of the statistics. A list of
+    MindSpore's statistics means `md5` if it holds `md5` or `hash`, and else `statistics`."""
     tensor_list: Names = []
     """Parts of the names of entries whose tensors are saved, also under the task statistics."""
 
@@ -142,8 +150,8 @@ class ApiGroup(Section):
 
 class DumpSettings(Section):
     task: Annotated[Task, BeforeValidator(_offered)] = "statistics"
-    """`statistics`, `tensor`, `structure`, `overflow_check`, `nan_check` or `grad_probe`. Its options go under its
-    name."""
+    """`statistics`, `tensor`, `structure`, `overflow_check`, `nan_check`, `grad_probe` or `run_ut`. Its options go
+    under its name."""
     dump_path: PathText = "./dump_path"
     """The output directory."""
     level: Literal["L0", "L1", "L2", "mix", "debug"] = "L1"
@@ -197,11 +205,6 @@ class DumpSettings(Section):
             raise ValueError("the level debug needs the task statistics or tensor")
         if self.task == "nan_check" and self.level not in ("L1", "mix"):
             raise ValueError("the task nan_check needs the level L1 or mix")
-        if self.level == "L2" and (self.task != "tensor" or self.calls.scope or not _is_one_api(self.calls.list)):
-            raise ValueError(
-                "the level L2 needs the task tensor with no scope, and in tensor.list the full name of one API entry "
-                "that is no collective, such as Functional.linear.0.backward"
-            )
         for name in self.calls.scope:
             if not (self.has_modules if EntryName.parse(name).is_module else self.has_apis):
                 raise ValueError(f"{self.task}.scope: level {self.level} has no entry such as {name}; use level mix")

@@ -172,7 +172,7 @@ class Collector:
             call.content["is_recompute"] = "true" if call.is_recompute else "false"
         if call.late or self._waiting:
             self._waiting.append(call)
-            self.flush(wait=self._overflow is not None)
+            self.flush(wait=self._overflow is not None or self.output.is_prompt)
         else:
             self._write(call)
 

@@ -33,13 +33,13 @@ class Budget:
         return f"the disk budget of {self.limit / 1e9:g} GB (disk_budget_gb) is used up"
 
 
-def usable_root(dump_path: str) -> Path:
+def usable_root(dump_path: str, key: str = "dump_path") -> Path:
     """Checks without creating it: a job whose steps are never chosen leaves nothing."""
     root = Path(dump_path).expanduser().absolute()
     nearest = next(path for path in (root, *root.parents) if os.path.lexists(path))
     if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
         problem = "is not writable" if nearest.is_dir() else "is not a directory"
-        raise InputError(f"Cannot dump to {root}: {nearest} {problem}. Set dump_path to another directory.")
+        raise InputError(f"Cannot dump to {root}: {nearest} {problem}. Set {key} to another directory.")
     return root
 
 

@@ -22,6 +22,9 @@ _FILE_OVERHEAD = 2048
 
 
 class Output:
+    is_prompt = False
+    """Entries may not wait for their statistics, since their tensors are held in memory until then."""
+
     def __init__(
         self, directory: Path | None, settings: DumpSettings, tensors: Tensors, budget: Budget, told: set[str]
     ) -> None:

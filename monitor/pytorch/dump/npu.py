@@ -16,15 +16,27 @@ from monitor.messages import InputError, logger
 from monitor.pytorch import npu
 from monitor.pytorch.measure import fetch
 from monitor.pytorch.npu import register
+from monitor.records.dump import EntryName
 from monitor.records.json_file import write_json
 
 
 def check_settings(settings: DumpSettings) -> None:
     if settings.extra_apis:
         raise InputError("extra_apis is for MindSpore. On PyTorch, name a function with register_custom_api().")
+    calls = settings.calls
+    if settings.level == "L2" and (settings.task != "tensor" or calls.scope or not _is_one_api(calls.list)):
+        raise InputError(
+            "On PyTorch, the level L2 needs the task tensor with no scope, and in tensor.list the full name of one API "
+            "entry that is no collective, such as Functional.linear.0.backward."
+        )
     if settings.needs_npu and (npu.backend() is None or not npu.backend().is_available()):
         what, other = ("level L2", "L1") if settings.level == "L2" else ("task nan_check", "overflow_check")
         raise InputError(f"The {what} needs an Ascend NPU: import torch_npu first. Elsewhere, use {other}.")
+
+
+def _is_one_api(names: list[str]) -> bool:
+    name = EntryName.parse(names[0] if len(names) == 1 else "")
+    return name.direction in ("forward", "backward") and not name.is_module and name.prefix != "Distributed"
 
 
 def watch_for(collector: Collector, step_directory: Path) -> Watch | None:
