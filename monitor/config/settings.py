@@ -21,6 +21,14 @@ def _named(value: Any) -> Any:
     return dict.fromkeys(value) if is_name_list else value
 
 
+def _share(value: Any) -> Any:
+    if isinstance(value, str) and (found := re.fullmatch(r"\s*(\d{1,9}(?:\.\d*)?|\.\d+)\s*%\s*", value)):
+        return float(found[1]) / 100
+    if isinstance(value, str) or (isinstance(value, int | float) and value > 1):
+        raise ValueError('expected a part of the training time up to 1, such as 0.02 or "2%"')
+    return value
+
+
 def _time_range(stamps: list[str]) -> list[str]:
     if len(stamps) not in (0, 2):
         raise ValueError("expected two time stamps, such as ['Dec03_21-34-40', 'Dec03_21-34-42']")
@@ -126,6 +134,9 @@ class Settings(Section):
     """Stop after this many recorded steps."""
     feature_interval: Positive | None = None
     """Steps between histograms, stable rank and attention: 50, or 1 with `recording_l2_features`."""
+    overhead_budget: Annotated[float, BeforeValidator(_share), Field(gt=0, le=1)] | None = None
+    """The time that the monitor may add, as a part of training's own: `0.02` or `"2%"`. It
+    [thins what it records](budgets.md#time) to stay within that."""
     dynamic_on: bool | None = None
     """Turns recording on or off when the config file is edited during the job."""
 

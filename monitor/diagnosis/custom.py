@@ -19,6 +19,8 @@ class StepView:
 
     def __init__(self, step: Step) -> None:
         self.step = step.number
+        self.is_thinned = step.is_thinned
+        """Whether a budget left the step without most of its rows."""
         self._source = step
 
     def scalar(self, name: str) -> float | None:
@@ -42,6 +44,7 @@ def rule_name(function: RuleFunction) -> str:
 
 
 class Custom(Rule[Options]):
+    sees_thinned_steps = True
     spreads = False
     relapse = 10
 

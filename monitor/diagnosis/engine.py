@@ -13,7 +13,7 @@ import numpy as np
 
 from monitor.diagnosis.anomaly import Anomaly
 from monitor.diagnosis.custom import Custom, RuleFunction
-from monitor.diagnosis.folding import AFTERMATH, Cases
+from monitor.diagnosis.folding import AFTERMATH, Cases, Previous
 from monitor.diagnosis.memory import Slots
 from monitor.diagnosis.rule import Rule
 from monitor.diagnosis.rules import RULES
@@ -21,6 +21,7 @@ from monitor.diagnosis.step import Families, Step
 from monitor.messages import warn
 from monitor.records.incidents import Incident
 from monitor.records.table import StepRecord, Table
+from monitor.records.thinning import THINNED
 
 _MAX_ANOMALIES = 10
 """Of one rule in one step."""
@@ -58,7 +59,7 @@ class Diagnosis:
         self._unchecked: dict[str, str] | None = None
         self._step: Step | None = None
         self._learnt = False
-        self._previous_step = -1
+        self._previous_step = self._previous_full_step = -1
         self._last_shock: int | None = None
 
     @property
@@ -94,10 +95,12 @@ class Diagnosis:
         else:
             self._learn()
             self._previous_step = last.number if last else -1
+            if last and not last.is_thinned:
+                self._previous_full_step = last.number
             step, self._learnt = self._view(record), False
         self._step = step
         self._note_kinds(record)
-        for rule in self._active():
+        for rule in [] if step.was_cleared else self._active(step):
             if not late or rule.sudden or isinstance(rule, Custom):
                 self._run(rule, self._view(record) if late and not rule.sudden else step)
 
@@ -109,7 +112,7 @@ class Diagnosis:
         if self._step and record.step > self._step.number:
             self._learn()
         step, found = self._view(record), list[Finding]()
-        for rule in self._active():
+        for rule in self._active(step):
             if rule.sudden or (isinstance(rule, Custom) and rule.name in custom):
                 with self._guard(rule, step):
                     found += ((rule, anomaly) for anomaly in islice(rule.check(step), 1))
@@ -138,10 +141,11 @@ class Diagnosis:
     def _view(self, record: StepRecord) -> Step:
         return Step(record, self._families, resumed=self.resumed, distributed=self._distributed)
 
-    def _active(self) -> list[Rule[Any]]:
+    def _active(self, step: Step) -> list[Rule[Any]]:
         self._rules += map(Custom, self._custom[self._custom_count :])
         self._custom_count = len(self._custom)
-        return [rule for rule in self._rules if rule.options.enabled and rule.name not in self._failed]
+        rules = [rule for rule in self._rules if rule.options.enabled and rule.name not in self._failed]
+        return [rule for rule in rules if rule.sees_thinned_steps] if step.is_thinned else rules
 
     def _run(self, rule: Rule[Any], step: Step) -> None:
         with self._guard(rule, step):
@@ -149,7 +153,10 @@ class Diagnosis:
                 self._add(rule, anomaly, step)
 
     def _add(self, rule: Rule[Any], anomaly: Anomaly, step: Step) -> int:
-        number = self.cases.add(rule, self._rules.index(rule), anomaly, step.number, self._previous_step)
+        if step.is_thinned and anomaly.step in (None, step.number) and not isinstance(rule, Custom):
+            anomaly = replace(anomaly, evidence=anomaly.evidence | {THINNED: True})
+        previous = Previous(self._previous_step, self._previous_full_step)
+        number = self.cases.add(rule, self._rules.index(rule), anomaly, step.number, previous)
         self.touched.setdefault(number, []).append((rule, anomaly))
         if rule.sudden:
             self._last_shock = step.number
@@ -160,7 +167,7 @@ class Diagnosis:
         if step and not self._learnt:
             self._learnt = True
             step.calm = self._last_shock is None or step.number - self._last_shock > AFTERMATH
-            for rule in self._active():
+            for rule in self._active(step):
                 if type(rule).learn is not Rule.learn:
                     with self._guard(rule, step):
                         rule.learn(step)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from monitor.diagnosis.anomaly import Anomaly, Cause, Correction, Damage
 from monitor.diagnosis.rule import Rule
@@ -41,6 +41,17 @@ class _Thread:
         return self.rule.date_error if self.began else 0
 
 
+class Previous(NamedTuple):
+    """The last step before this one, and the last that was not thinned."""
+
+    step: int
+    full_step: int
+
+    def had(self, thread: _Thread) -> bool:
+        """Whether the fault was there when its rule last looked."""
+        return thread.last >= (self.step if thread.rule.sees_thinned_steps else self.full_step)
+
+
 @dataclass
 class _Case:
     incident: Incident
@@ -50,9 +61,9 @@ class _Case:
     def amend(self, **changes: Any) -> None:
         self.incident = replace(self.incident, **changes)
 
-    def go_on(self, own: _Thread, new: _Thread, anomaly: Anomaly, previous_step: int) -> None:
+    def go_on(self, own: _Thread, new: _Thread, anomaly: Anomaly, previous: Previous) -> None:
         returns = self.incident.evidence.get("came_back_at", [])
-        if own.rule.sudden and own.last < previous_step and len(returns) < _RETURNS_LISTED:
+        if own.rule.sudden and own.last < previous.step and len(returns) < _RETURNS_LISTED:
             self.amend(evidence=self.incident.evidence | {"came_back_at": [*returns, new.last]})
         own.last = new.last
         if isinstance(anomaly, Correction) and own is self.threads[0]:
@@ -95,25 +106,25 @@ class Cases:
     def amend(self, number: int, **changes: Any) -> None:
         self._cases[number].amend(**changes)
 
-    def add(self, rule: Rule[Any], priority: int, anomaly: Anomaly, step: int, previous_step: int) -> int:
+    def add(self, rule: Rule[Any], priority: int, anomaly: Anomaly, step: int, previous: Previous) -> int:
         """Returns the number of the incident that the anomaly opened or joined."""
         began = step if anomaly.step is None else min(int(anomaly.step), step)
         new = _Thread(rule, str(anomaly.name), began, step, step, priority, isinstance(anomaly, Cause))
-        case = self._place(new, anomaly, previous_step)
+        case = self._place(new, anomaly, previous)
         severity = "error" if anomaly.severity == "error" else case.incident.severity
         case.amend(last_step=step, severity=severity)
         return case.incident.number
 
-    def _place(self, new: _Thread, anomaly: Anomaly, previous_step: int) -> _Case:
-        for case, own in self._continued(new, previous_step):
-            case.go_on(own, new, anomaly, previous_step)
+    def _place(self, new: _Thread, anomaly: Anomaly, previous: Previous) -> _Case:
+        for case, own in self._continued(new, previous):
+            case.go_on(own, new, anomaly, previous)
             return case
         for case in reversed(self._cases):
             if _explains(new, case.threads[0]):
                 case.take_cause(new, anomaly)
                 return case
         for case in reversed(self._cases):
-            if _follows(new, anomaly, case, previous_step):
+            if _follows(new, anomaly, case, previous):
                 case.take_effect(new, anomaly)
                 return case
         if len(self._cases) < MAX_INCIDENTS * (1 + (anomaly.severity == "error")):
@@ -122,16 +133,16 @@ class Cases:
             self._cases.append(_Case(incident, [new]))
         return self._cases[-1]
 
-    def _continued(self, new: _Thread, previous_step: int) -> Iterator[tuple[_Case, _Thread]]:
+    def _continued(self, new: _Thread, previous: Previous) -> Iterator[tuple[_Case, _Thread]]:
         rule, repeats = new.rule, []
         for case in reversed(self._cases):
             for own in case.threads:
                 if own.rule is not rule:
                     continue
-                is_open = own.last >= previous_step or new.began - own.last <= rule.relapse
+                is_open = previous.had(own) or new.began - own.last <= rule.relapse
                 together = abs(new.began - own.began) <= _TOGETHER and bool(rule.needs)
                 # A second bad batch is news, even while the first one's effects last.
-                fresh_cause = new.certain and rule.sudden and own.last < min(previous_step, new.began)
+                fresh_cause = new.certain and rule.sudden and own.last < min(previous.step, new.began)
                 if is_open and not fresh_cause and (rule.spreads or own.name == new.name or together):
                     yield case, own
                 elif own.name == new.name and own is case.threads[0]:
@@ -161,23 +172,23 @@ def _explains(new: _Thread, first: _Thread) -> bool:
     return (new.began, new.priority) < (first.began, first.priority)
 
 
-def _follows(new: _Thread, anomaly: Anomaly, case: _Case, previous_step: int) -> bool:
+def _follows(new: _Thread, anomaly: Anomaly, case: _Case, previous: Previous) -> bool:
     if new.certain:  # it can only be the same fault, seen by another rule
         in_the_batch = anomaly.phase == case.incident.phase and anomaly.phase in ("data", "loss")
         return in_the_batch and any(own.rule.sudden and own.last >= new.began for own in case.threads)
     if any(own.rule is new.rule and not new.rule.spreads for own in case.threads):
         return False
-    return any(_can_cause(own, new, previous_step) for own in case.threads)
+    return any(_can_cause(own, new, previous) for own in case.threads)
 
 
-def _can_cause(cause: _Thread, effect: _Thread, previous_step: int) -> bool:
+def _can_cause(cause: _Thread, effect: _Thread, previous: Previous) -> bool:
     if not (cause.rule.name in effect.rule.follows or _is_better_account(cause, effect)):
         return False
     if effect.rule.sudden and not (cause.rule.sudden or cause.rule.worsens):
         return effect.began - cause.began <= _TOGETHER + cause.date_error
     # A NaN comes at once if it comes from a shock; a collapse is seen only at the next sample.
     aftermath = 2 if "non_finite" in (cause.rule.name, effect.rule.name) else AFTERMATH
-    return cause.last >= previous_step or effect.began - cause.last <= aftermath
+    return previous.had(cause) or effect.began - cause.last <= aftermath
 
 
 def _account(thread: _Thread, anomaly: Anomaly) -> dict[str, Any]:

@@ -24,6 +24,7 @@ _ADVICE: dict[Phase, str] = {
     "reduce": "Look for an incident on another rank in the same step.",
     "update": "Lower the learning rate or warm it up, and clip the gradients.",
 }
+_WHEN_THINNED = "Check this batch, its labels and the learning rate. The steps after it are recorded in full."
 
 
 class Jumps(Remembers):
@@ -71,7 +72,8 @@ class Jumps(Remembers):
     def first(self, step: Step, loss_rose: bool) -> Anomaly:
         found = self._forward(step) or (None if loss_rose else self._backward(step)) or _in_loss(step, loss_rose)
         micro_step = _heaviest_micro_step(step) if found.micro_step is None else found.micro_step
-        return replace(found, advice=_ADVICE[found.phase], step=step.number, micro_step=micro_step)
+        advice = _WHEN_THINNED if step.is_thinned and found.phase == "loss" else _ADVICE[found.phase]
+        return replace(found, advice=advice, step=step.number, micro_step=micro_step)
 
     def _forward(self, step: Step) -> Anomaly | None:
         rows, jump = step.rows("actv"), self.of(step, "actv")
@@ -115,7 +117,8 @@ def _times(jump: float) -> str:
 def _in_loss(step: Step, loss_rose: bool) -> Anomaly:
     row = "loss" if loss_rose else "grad_norm"
     evidence = {"kind": "scalars", "row": row, "value": step.scalar(row)}
-    return Anomaly("loss", "No layer's output stands out.", "loss", evidence=evidence, op="value")
+    message = "The step was thinned, so no layer was seen." if step.is_thinned else "No layer's output stands out."
+    return Anomaly("loss", message, "loss", evidence=evidence, op="value")
 
 
 def _heaviest_micro_step(step: Step) -> int | None:

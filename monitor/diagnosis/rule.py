@@ -36,6 +36,8 @@ class Rule(Remembers, Generic[Own]):
     """The rules that give a better account of the same fault, whichever is dated first."""
     sudden: ClassVar[bool] = False
     """`check` then changes nothing, since it also runs before the update and after late scalars; `learn` does."""
+    sees_thinned_steps: ClassVar[bool] = False
+    """Whether it can do with scalars and the outermost modules' rows. If not, such steps pass it by."""
     worsens: ClassVar[bool] = False
     """Whether it can set off a sudden fault at any time while it lasts, and not just when it begins."""
     spreads: ClassVar[bool] = True

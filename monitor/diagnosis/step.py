@@ -12,6 +12,7 @@ from monitor.diagnosis.memory import Slots
 from monitor.diagnosis.tensor_rows import TensorRows
 from monitor.records.kinds import is_optimizer_state
 from monitor.records.table import Floats, StepRecord
+from monitor.records.thinning import FOR_SPACE, THINNED
 
 _PARAMETER_KINDS = {
     "grad_unreduced",
@@ -52,6 +53,15 @@ class Step:
 
     def scalar(self, name: str) -> float | None:
         return self._scalars.get(name)
+
+    @property
+    def is_thinned(self) -> bool:
+        return THINNED in self._scalars
+
+    @property
+    def was_cleared(self) -> bool:
+        """Whether its rows were removed because the rules had found nothing in them."""
+        return self.scalar(THINNED) == FOR_SPACE
 
     @property
     def skipped(self) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 
 import numpy as np
@@ -67,7 +67,11 @@ def trace_forward(step: Step, rows: TensorRows, bad: Bools) -> Anomaly:
     content, name = rows.content(row), rows.table.name[row]
     if side == "output":
         if not call.module and rows.shape(row) == "[]":
-            return finding("loss", "loss", f"The model returned a loss of {content}.", rows, row)
+            # With no inner module's rows, only the model's other outputs clear its forward.
+            others = [other for other in rows.rows_of(call, side) if bad[other] and rows.shape(other) != "[]"]
+            if not (step.is_thinned and others):
+                return finding("loss", "loss", f"The model returned a loss of {content}.", rows, row)
+            row, content = others[0], rows.content(others[0])
         message = f"Its output holds {content}, though its input was sound."
         found = finding("forward", call.module, message, rows, row)
         if spoilt := [name for name, is_bad in _own_parameters(step, "param_origin", call).items() if is_bad]:
@@ -148,19 +152,25 @@ def _weight_gradients(step: Step) -> Anomaly | None:
     return finding("backward", name, f"Its gradient holds {content}.{unseen}", rows, row)
 
 
-def trace_update(step: Step) -> Anomaly | None:
+def masked_weights(step: Step) -> list[str]:
+    """The parameters that held -inf, and nothing worse, before the update."""
+    before = step.rows("param_origin")
+    return before.table.name[before.minus_inf].tolist() if before and not before.sound else []
+
+
+def trace_update(step: Step, masks: Collection[str]) -> Anomaly | None:
     if first := _first_bad(step, "param_origin"):
         rows, row = first
         if not rows.minus_inf[row]:
             message = f"It held {rows.content(row)} before the optimizer ran."
             return finding("update", rows.table.name[row], message, rows, row)
-    before = step.rows("param_origin")
-    masks = set(before.table.name[before.minus_inf]) if before and not before.sound else set()
     for kind in ("param_updated", *filter(is_optimizer_state, step.record.tables)):
         if (after := step.rows(kind)) and not after.sound:
             for row in map(int, np.flatnonzero(after.bad)):
                 if not (after.minus_inf[row] and after.table.name[row] in masks):
                     what = "it" if kind == "param_updated" else f"its {kind}"
                     message = f"The optimizer left {after.content(row)} in {what}."
+                    if step.is_thinned:
+                        message = f"It holds {after.content(row)} after the update, though the gradients were sound."
                     return finding("update", after.table.name[row], message, after, row)
     return None

@@ -10,6 +10,7 @@ from monitor.diagnosis.engine import Finding
 from monitor.diagnosis.origin import Origin
 from monitor.records.dump import EntryName
 from monitor.records.incidents import Incident
+from monitor.records.thinning import THINNED
 
 MAX_REPLAYS = 3
 """In one launch. The steps of one unbroken stretch of bad steps count as one."""
@@ -65,7 +66,10 @@ class Culprits:
         entry = search.origin.entry
         op = EntryName.parse(entry.name).label
         facts = {"entry": entry.name, "op": op, "source": entry.source, "message": search.origin.message}
-        changes = {"evidence": incident.evidence | {"replay": facts | search.details}}
+        changes: dict[str, Any] = {"evidence": incident.evidence | {"replay": facts | search.details}}
+        is_inside = incident.rule in _RULES and incident.phase == search.origin.phase and entry.module_path is not None
+        if incident.evidence.get(THINNED) and is_inside:  # no row could tell the module
+            changes |= {"name": entry.module_path, "message": search.origin.message}
         # Where the NaN only followed from something else, its call is not the incident's cause.
         is_cause = incident.rule in (*_RULES, "overflow_risk")
         return changes | {"op": op, "source": entry.source} if is_cause else changes

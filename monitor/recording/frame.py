@@ -26,6 +26,8 @@ class Frame:
         self.step: int | None = None
         """Set when its step closes; to -1 if that step is not recorded."""
         self.accepts_scalars = True
+        self.is_thinned = False
+        """Whether hooks left out rows at some time while it was open."""
 
     def __len__(self) -> int:
         return sum(map(len, self.rows.values())) + sum(map(len, self.scalars.values()))

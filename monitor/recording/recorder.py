@@ -16,11 +16,14 @@ from monitor.config import Features, Settings
 from monitor.config.watcher import ConfigWatcher
 from monitor.messages import InputError, logger
 from monitor.recording.agreement import Agreement
+from monitor.recording.costs import COSTS
 from monitor.recording.frame import Frame, Scalar
 from monitor.recording.micro_steps import MicroSteps
+from monitor.recording.overhead import Detail, OverheadBudget, Totals
 from monitor.recording.publisher import Publisher
 from monitor.recording.responder import Action
 from monitor.recording.schedule import Schedule
+from monitor.recording.sieve import Sieve
 from monitor.recording.tables import ClosedStep
 from monitor.records.description import Gap
 from monitor.records.incidents import Incident
@@ -33,6 +36,8 @@ _NO_AGREEMENT = (
     "Not every rank answered, so no update is skipped, and a rank stops alone. Give every rank a monitor with the "
     "same stop_on and skip_on; module_ranks chooses those that record."
 )
+_THINNED = "To stay within overhead_budget, steps with the scalar `thinned` are checked only for NaN, Inf and spikes."
+_OUT_OF_REACH = "Looking for NaN and Inf at every step costs more than overhead_budget. To pay less, set step_interval."
 
 
 class Recorder:
@@ -54,6 +59,9 @@ class Recorder:
         self.active = False
         """Whether hooks should record now."""
         self.features_due = False
+        self.is_thinned = False
+        """Whether hooks should record only what finds NaN and Inf: the outermost modules, gradients, new weights and
+        buffers."""
         self.switched_off: set[str] = set()
         self._sealed: list[Frame] = []
         self._latest_forward = self.frame
@@ -89,6 +97,7 @@ class Recorder:
                 self._schedule.look_closely_until(responder.step_of_last_incident + STEPS_IN_DETAIL_AFTER_INCIDENT)
             if responder.diagnosis.wants_detail:
                 self._schedule.look_closely_until(self.step)
+            self._keep_to_budget()
         self._decide()
 
     def note_training(self, micro_step: int | None = None, since: float | None = None) -> None:
@@ -130,7 +139,8 @@ class Recorder:
             )
         responder = self.publisher.responder if self.publisher else None
         cause = responder.cause_of_action(self.step) if responder else None
-        agreed = self.agreement.settle(self.step, optimizer, action, cause)
+        with COSTS.waiting():
+            agreed = self.agreement.settle(self.step, optimizer, action, cause)
         if responder and action:
             responder.overrule(self.step, agreed)
         if self.agreement.is_abandoned:
@@ -238,7 +248,23 @@ class Recorder:
         self._start_step = start_step
         records_here = self.publisher and self.rank in (self.settings.module_ranks or [self.rank])
         self._schedule = Schedule(self.settings, self.step, start_step if records_here else None)
+        allowed, interval = self.settings.overhead_budget, self.features.interval / self.settings.step_interval
+        self._budget = None if allowed is None else OverheadBudget(allowed, interval)
+        self._sieve = None if allowed is None else Sieve()
+        self._unpaid: Detail | None = None
+        """The last recorded step, until its cost is known."""
         self._decide()
+
+    def _keep_to_budget(self) -> None:
+        budget, detail, self._unpaid = self._budget, self._unpaid, None
+        if budget is None or detail is None:
+            return
+        budget.add_step(detail, Totals(COSTS.now(), COSTS.spent - COSTS.waited, COSTS.background))
+        self._schedule.plan = budget.plan
+        if budget.plan.stretch > 1:
+            self.notice("some feature steps", "overhead_budget makes feature_interval longer.")
+        if budget.is_out_of_reach:
+            self.notice("all but the least detail", _OUT_OF_REACH)
 
     def _decide(self) -> None:
         # After one of several optimizers, what follows may belong to this step or to the next.
@@ -246,6 +272,9 @@ class Recorder:
         recorded = [step for step in steps if self._schedule.records(step)]
         self.active = bool(recorded)
         self.features_due = any(map(self._schedule.has_features, recorded))
+        self.is_thinned = self.active and all(map(self._schedule.is_thinned, recorded))
+        # A frame in which nothing has happened yet can still be taken in full.
+        self.frame.is_thinned = self.is_thinned or (self.frame.is_thinned and self.frame.started is not None)
 
     def _hand_over(self, frames: list[Frame], until: float | None) -> None:
         recorded = self._schedule.records(self.step)
@@ -261,8 +290,19 @@ class Recorder:
             )
             is_comparable = self.is_distributed and not self.has_uneven_inputs()
             is_whole = self.has_every_gradient and self.pipeline_stage is None
-            self.publisher.hold(ClosedStep(self.step, frames, time.time(), left_out, is_whole, is_comparable))
+            closed = ClosedStep(self.step, frames, time.time(), left_out, is_whole, is_comparable, self._sieve)
+            if self._budget:
+                self._account_for(closed, self._budget.overhead)
+            self.publisher.hold(closed)
             self._schedule.count(self.step)
+
+    def _account_for(self, closed: ClosedStep, overhead: float | None) -> None:
+        has_features = self._schedule.has_features(self.step)
+        self._unpaid = "thinned" if closed.is_thinned else "features" if has_features else "full"
+        if overhead is not None:
+            closed.frames[0].noticed_scalars["overhead"].append(overhead)
+        if closed.is_thinned:
+            self.notice("the detail of some steps", _THINNED)
 
     def _waits_for_features(self, kind: str) -> bool:
         return is_feature(kind) and not (kind.startswith("adam_") and self.features.adam_ratio_every_step)

@@ -10,6 +10,7 @@ from monitor.config import Settings
 from monitor.diagnosis import Diagnosis, RuleFunction
 from monitor.diagnosis.engine import Finding
 from monitor.messages import logger
+from monitor.recording.costs import COSTS
 from monitor.recording.culprits import Culprits
 from monitor.recording.journal import Journal, Notes
 from monitor.records.description import Process
@@ -105,6 +106,7 @@ class Responder:
         number, self._stop_for = self._stop_for, None
         return None if number is None else self.diagnosis.cases.incidents[number]
 
+    @COSTS.counting()
     def observe(self, record: StepRecord, notes: Notes) -> list[Incident]:
         """Returns the incidents that the step opened."""
         diagnosis, journal = self.diagnosis, self._extensions.journal

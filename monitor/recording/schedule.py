@@ -1,18 +1,21 @@
-"""Which steps are recorded, and which of them get the costly features."""
+"""Which steps are recorded, which of them get the costly features, and which are thinned."""
 
 from __future__ import annotations
 
 from monitor.config import Features, Settings
+from monitor.recording.overhead import Plan
+from monitor.records.thinning import is_sampled
 
 
 class Schedule:
     def __init__(self, settings: Settings, first_step: int, start_step: int | None) -> None:
         """`start_step` is None while recording is switched off."""
+        self.plan = Plan()
         self._start = start_step
         self._every = settings.step_interval
         self._remaining = settings.collect_times
         self._interval = Features.of(settings).interval
-        self._next_features = -(-first_step // self._interval) * self._interval
+        self._last_recorded = first_step - 1
         self._detail_until = -1
 
     @property
@@ -25,11 +28,15 @@ class Schedule:
 
     def has_features(self, step: int) -> bool:
         """Features that fall on an unrecorded step move to the next recorded one."""
-        return step >= self._next_features or step <= self._detail_until
+        interval = self._interval * self.plan.stretch
+        return step // interval > self._last_recorded // interval or step <= self._detail_until
+
+    def is_thinned(self, step: int) -> bool:
+        return not (is_sampled(step // self._every, self.plan.share) or self.has_features(step))
 
     def count(self, step: int) -> None:
         self._remaining -= 1
-        self._next_features = (step // self._interval + 1) * self._interval
+        self._last_recorded = step
 
     def look_closely_until(self, step: int) -> None:
         self._detail_until = max(self._detail_until, step)

@@ -11,13 +11,16 @@ from typing import Any
 
 import numpy as np
 
+from monitor.recording.costs import COSTS
 from monitor.recording.frame import Frame, Scalar
 from monitor.recording.journal import Notes
 from monitor.recording.readings import Origin, Pending, Reading, Row
+from monitor.recording.sieve import Sieve
 from monitor.recording.vitals import vitals
 from monitor.records.histogram import LAST_BIN
 from monitor.records.kinds import HISTOGRAM_PREFIX, TENSOR_OPS, kind_of
 from monitor.records.table import Floats, Ints, StepRecord, Table, object_column
+from monitor.records.thinning import FOR_TIME, THINNED
 
 _NORM = TENSOR_OPS.index("norm")
 _GROWS_WITH_SIZE = [TENSOR_OPS.index("nans"), TENSOR_OPS.index("infs")]
@@ -33,6 +36,8 @@ class ClosedStep:
     has_every_gradient: bool = False
     is_comparable: bool = False
     """Whether other ranks have this step too."""
+    sieve: Sieve | None = None
+    """Under an overhead budget."""
     _unfinished: list[Pending] | None = field(default=None, init=False)
 
     def ready(self) -> bool:
@@ -40,6 +45,10 @@ class ClosedStep:
             self._unfinished = [source for frame in self.frames for source in frame.sources()]
         self._unfinished = [source for source in self._unfinished if not source.ready()]
         return not self._unfinished
+
+    @property
+    def is_thinned(self) -> bool:
+        return any(frame.is_thinned for frame in self.frames)
 
     @property
     def first_micro_step(self) -> int:
@@ -50,6 +59,7 @@ class ClosedStep:
         return {micro - self.first_micro_step: note for frame in self.frames for micro, note in frame.notes.items()}
 
 
+@COSTS.counting()
 def build_record(closed: ClosedStep) -> StepRecord:
     frames, first_micro_step = closed.frames, closed.first_micro_step
     tables = {}
@@ -63,11 +73,16 @@ def build_record(closed: ClosedStep) -> StepRecord:
         scalars = _scalars(frames)
         if closed.has_every_gradient and "grad_reduced" in tables:
             scalars.setdefault("grad_norm", float(np.linalg.norm(tables["grad_reduced"].values["norm"])))
-        if closed.is_comparable:
+        if closed.sieve:
+            tables = closed.sieve.apply(tables, closed.is_thinned)
+        if closed.is_thinned:
+            scalars[THINNED] = FOR_TIME
+        elif closed.is_comparable:
             scalars = scalars | vitals(tables)
     if scalars:
         keys = {"vpp_stage": np.zeros(len(scalars), np.int64), "step": np.full(len(scalars), closed.step)}
-        tables["scalars"] = Table("scalars", object_column(scalars), keys, {"value": np.array([*scalars.values()])})
+        values = np.array([*scalars.values()], float)
+        tables["scalars"] = Table("scalars", object_column(scalars), keys, {"value": values})
     return StepRecord(closed.step, tables, closed.wall_time)
 
 

@@ -28,6 +28,7 @@ class BadBatch(Rule[BadBatchOptions]):
     Settings = BadBatchOptions
     needs = (("actv.max", "actv.norm"),)
     sudden = True
+    sees_thinned_steps = True
     relapse = 0
     remembers = ("_levels", "_first_step")
 

@@ -13,6 +13,7 @@ class GradientsNotZeroed(Rule[Options]):
     name = "gradients_not_zeroed"
     needs = (("grad_reduced",), ("update",))  # `grad_carried` has no rows in a healthy run; only we write `update`
     worsens = True
+    sees_thinned_steps = True
 
     def check(self, step: Step) -> Iterator[Anomaly]:
         if rows := step.rows("grad_carried"):

@@ -22,6 +22,7 @@ class LossScale(Rule[LossScaleOptions]):
     needs = (("scalars.loss_scale",), ("actv_grad", "grad_unreduced", "grad_reduced"))
     follows = SHOCKS | {"overflow_risk"}
     sudden = True
+    sees_thinned_steps = True
     relapse = 20
     remembers = ("_settled", "_streak", "_began")
 

@@ -12,7 +12,7 @@ from monitor.diagnosis.anomaly import Anomaly, Cause, Correction, Damage, recast
 from monitor.diagnosis.memory import padded
 from monitor.diagnosis.rule import Options, Rule
 from monitor.diagnosis.step import Step
-from monitor.diagnosis.tracing import finding, trace_forward, trace_gradients, trace_loss, trace_update
+from monitor.diagnosis.tracing import finding, masked_weights, trace_forward, trace_gradients, trace_loss, trace_update
 
 
 class NonFinite(Rule[Options]):
@@ -20,8 +20,9 @@ class NonFinite(Rule[Options]):
     needs = (("actv", "actv_grad", "grad_unreduced", "grad_reduced", "param_origin", "param_updated", "scalars.loss"),)
     follows = frozenset({"bad_batch", "spike", "divergence", "weight_growth", "overflow_risk", "loss_scale"})
     sudden = True
+    sees_thinned_steps = True
     relapse = 0
-    remembers = ("_masks", "_sound_buffers", "_blamed_buffer")
+    remembers = ("_masks", "_sound_buffers", "_blamed_buffer", "_masked_weights")
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)
@@ -31,6 +32,8 @@ class NonFinite(Rule[Options]):
         """1 for buffers that were finite in the last step, 0 for those that were not, NaN for new ones."""
         self._blamed_buffer: dict[str, Any] | None = None
         """The overflow behind the buffer that the last step blamed."""
+        self._masked_weights: list[str] = []
+        """In the last step that was not thinned."""
 
     def check(self, step: Step) -> Iterator[Anomaly]:
         found = self._forward(step)
@@ -39,13 +42,16 @@ class NonFinite(Rule[Options]):
         found = found or trace_loss(step)
         if found is None and step.scalar("loss_scale") is None:
             found = trace_gradients(step)
-        found = found or trace_update(step) or self._buffers(step)
+        masks = self._masked_weights if step.is_thinned else masked_weights(step)
+        found = found or trace_update(step, masks) or self._buffers(step)
         if found:
             yield recast(Cause, found) if found.phase == "data" and type(found) is Anomaly else found
 
     def learn(self, step: Step) -> None:
         rows, found = step.rows("actv"), self._forward(step)
         self._blamed_buffer = None
+        if not step.is_thinned:
+            self._masked_weights = masked_weights(step)
         if found and step.skipped and self._buffers(step):
             self._blamed_buffer = {"name": found.name, "step": step.number}
         if rows and not rows.sound and not found and not any(self.check(step)):

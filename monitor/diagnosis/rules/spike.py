@@ -40,6 +40,7 @@ class Spike(Rule[SpikeOptions]):
     follows = SHOCKS | {"attention_collapse", "rank_collapse", "router_collapse", "dead_layer", "overflow_risk"}
     yields_to = frozenset({"attention_collapse"})
     sudden = True
+    sees_thinned_steps = True
     relapse = 15
     remembers = (
         "_loss",
@@ -53,6 +54,7 @@ class Spike(Rule[SpikeOptions]):
         "_batch_size",
         "_echo",
         "_lead_is_faint",
+        "_scalar_is_norm",
     )
 
     def __init__(self, options: SpikeOptions) -> None:
@@ -64,6 +66,8 @@ class Spike(Rule[SpikeOptions]):
         self._signed = self._turns = False
         self._rate = self._batch_size = self._echo = 0.0
         self._lead_is_faint = False
+        self._scalar_is_norm = False
+        """Whether `grad_norm` can stand in for the rows that a thinned step lacks."""
 
     def check(self, step: Step) -> Iterator[Anomaly]:
         sign = self._loss_sign(step) or self._gradient_sign(step) or self._activation_sign(step)
@@ -75,7 +79,7 @@ class Spike(Rule[SpikeOptions]):
         lead = None if self._lead is None or self._lead_is_faint or found.phase == "data" else Anomaly(**self._lead)
         if lead:
             later = f"At step {step.number} {sign[0].lower()}{sign[1:]}"
-            start = "The rise began here, and no layer's output stands out." if lead.phase == "loss" else lead.message
+            start = f"The rise began here. {lead.message}" if lead.phase == "loss" else lead.message
             found = replace(lead, message=f"{start} {later}")
             yield recast(Cause, found) if found.phase == "data" or "lr_before" in found.evidence else found
         else:
@@ -83,6 +87,8 @@ class Spike(Rule[SpikeOptions]):
             yield recast(Cause, found) if found.phase == "data" or self._is_bad_labels(step, found) else found
 
     def learn(self, step: Step) -> None:
+        if not step.is_thinned and step.gradient_norm and math.isfinite(step.gradient_norm):
+            self._scalar_is_norm = math.isclose(step.gradient_norm, step.scalar("grad_norm") or 0, rel_tol=0.01)
         self._follow_lead(step)
         self._rate = step.scalar("lr") or 0.0
         self._echo = 0.85 * self._extra_noise(step)
@@ -96,8 +102,13 @@ class Spike(Rule[SpikeOptions]):
         norms = step.dense(step.gradient_kind, "norm")
         self._trained = np.maximum(padded(self._trained, len(norms), 0), norms >= 0)
         self._loss.learn(loss, step.calm)
-        self._gradient.learn(step.gradient_norm or None, step.calm)
+        self._gradient.learn(self._norm(step) or None, step.calm)
         self._jumps.learn(step)
+
+    def _norm(self, step: Step) -> float | None:
+        if step.is_thinned:
+            return step.scalar("grad_norm") if self._scalar_is_norm else None
+        return step.gradient_norm
 
     def _loss_sign(self, step: Step) -> str | None:
         loss, usual = step.scalar("loss"), self._loss
@@ -106,7 +117,7 @@ class Spike(Rule[SpikeOptions]):
         message = f"The loss jumped to {loss:.4g} from about {usual.median:.4g}."
         loss /= self._extra_size(step)
         if not usual.mature:
-            steeper = (step.gradient_norm or 0) > 5 * max(self._gradient.window, default=math.inf)
+            steeper = (self._norm(step) or 0) > 5 * max(self._gradient.window, default=math.inf)
             return message if steeper and not self._signed and loss > 20 * max(usual.window) > 0 else None
         # Near zero, one hard example can multiply the loss, and a loss that can be negative has no scale.
         converged = self._signed or usual.median < 0.1 * usual.peak
@@ -119,7 +130,7 @@ class Spike(Rule[SpikeOptions]):
         return message if stands_out else None
 
     def _gradient_sign(self, step: Step) -> str | None:
-        norm, usual = step.gradient_norm, self._gradient
+        norm, usual = self._norm(step), self._gradient
         if norm is None or not math.isfinite(norm) or not usual.count or self._newly_trained(step):
             return None
         factor = self.options.factor * self._extra_noise(step) * self._extra_size(step)
@@ -157,7 +168,7 @@ class Spike(Rule[SpikeOptions]):
         """No fault of the model makes it far worse than an untrained one, out of nowhere and with its usual outputs."""
         loss, usual = step.scalar("loss"), self._loss
         is_far_worse = loss is None or (loss > 20 * usual.peak and usual.median <= 3 * abs(usual.lowest))
-        return found.phase == "loss" and step.rows("actv") is not None and is_far_worse
+        return found.phase == "loss" and step.rows("actv") is not None and not step.is_thinned and is_far_worse
 
     def _extra_size(self, step: Step) -> float:
         """A sum over a larger batch than usual is larger."""
@@ -178,7 +189,7 @@ class Spike(Rule[SpikeOptions]):
         return bool(new.any() and total(norms[new]) > 0.5 * total(norms))
 
     def _follow_lead(self, step: Step) -> None:
-        norm, usual = step.gradient_norm, self._gradient
+        norm, usual = self._norm(step), self._gradient
         loss_rose = self._loss.mature and self._loss_rose(step)
         raised = loss_rose or (norm is not None and usual.count > 0 and norm > 3 * usual.median)
         lead = self._lead
