@@ -157,6 +157,9 @@ class Settings(Section):
     """Significant digits in CSV files."""
     step_count_per_record: Annotated[Positive, Field(le=1_000_000)] = 1000
     """Steps in one CSV file."""
+    disk_budget_gb: Annotated[float, Field(gt=0, le=1e9)] | None = None
+    """What the run may take, over all its ranks and launches. [Old healthy steps are thinned](budgets.md#disk) to stay
+    within that. Default: no limit."""
     squash_name: bool = False
     """Write msprobe's short names, such as `layers.0.fc1` for `decoder.layers.0.fc1`."""
     print_struct: bool = False
@@ -177,3 +180,9 @@ class Settings(Section):
     """msprobe's [alert rules](alerts.md)."""
     cc_distribution: Communication = Communication()
     """[Inputs and outputs of collectives](stacks.md#communication)."""
+
+    @model_validator(mode="after")
+    def _can_be_thinned(self) -> Settings:
+        if self.disk_budget_gb is not None and "tensorboard" in (self.format or ()):
+            raise ValueError("disk_budget_gb cannot thin event files. Leave out format, and use csv2tb to make them")
+        return self
