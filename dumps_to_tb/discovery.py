@@ -83,7 +83,16 @@ def find_runs(root: Path, *, confined: bool = True) -> list[RunFiles]:
     """Every run at or under `root`, newest first. Unless `confined`, linked rank directories and files count too."""
     boundary = Path(os.path.realpath(root)) if confined else None
     runs = [run for parent, found in output_directories(root, boundary) for run in _runs_of(parent, found, boundary)]
-    return sorted(runs, key=lambda run: (run.launches[-1].started_at, run.run_id), reverse=True)
+    return sorted(runs, key=lambda run: (_has_begun(run), run.launches[-1].started_at, run.run_id), reverse=True)
+
+
+def _has_begun(run: RunFiles) -> bool:
+    """A job that is just starting, or was killed then, has an empty directory. That must not hide the last run."""
+    try:
+        names = (name for launch in run.launches for name in os.listdir(launch.directory.path))
+        return bool(run.descriptions) or any(not name.startswith(".") for name in names)
+    except OSError:
+        return True
 
 
 def output_directories(root: Path, boundary: Path | None = None) -> list[tuple[Path, list[RankDirectory]]]:

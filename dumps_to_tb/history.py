@@ -103,7 +103,7 @@ class History:
     def reruns(self) -> list[range]:
         """The steps of each launch after the first."""
         if self._reruns is None:
-            self._reruns = [range(launch.first_step, self._last_step(launch) + 1) for launch in self.launches[1:]]
+            self._reruns = [range(launch.first_step, self.last_step(launch) + 1) for launch in self.launches[1:]]
         return self._reruns
 
     def standing_incidents(self, index: int, incidents: list[Incident]) -> list[Incident]:
@@ -184,7 +184,8 @@ class History:
             table = table.take((steps < rerun.start) | (steps >= rerun.stop))
         return table
 
-    def _last_step(self, launch: Launch) -> int:
+    def last_step(self, launch: Launch) -> int:
+        """-1 where the launch wrote no row."""
         if self._last_steps is not None:
             return self._last_steps.get((launch.directory.path, launch.number), -1)
         last = -1

@@ -57,7 +57,8 @@ def replay(history: History, launches: list[Launch], rules: Rules) -> list[Verdi
                 state = copy.deepcopy(diagnosis.state_dict())
             diagnosis.observe(record)
             last = record.step
-        if last is not None and last < handover <= last + _step_interval(launch):
+        interval = launch.description.step_interval if launch.description else 1
+        if last is not None and last < handover <= last + interval:
             state = diagnosis.state_dict()
         verdicts.append(Verdict(diagnosis.incidents, None if last is None else diagnosis.unchecked))
     return verdicts
@@ -116,11 +117,6 @@ def _own_rules(launch: Launch) -> Any:
     except InputError as error:
         path = launch_file(launch.directory.path, "run", launch.number)
         raise InputError(f"{path}: {error} To replay with other rules, give a config.") from None
-
-
-def _step_interval(launch: Launch) -> int:
-    interval = launch.description.config.get("step_interval") if launch.description else None
-    return interval if isinstance(interval, int) else 1
 
 
 def _with_notes(incident: Incident, stored: list[Incident]) -> Incident:

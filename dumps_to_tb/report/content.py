@@ -5,11 +5,13 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from functools import cached_property
 from typing import Any
 
 from dumps_to_tb.discovery import RunFiles
 from dumps_to_tb.file_access import Streaming
+from dumps_to_tb.gaps import gaps_of
 from dumps_to_tb.history import History
 from dumps_to_tb.selection import listed
 from dumps_to_tb.text import counted, shown
@@ -50,6 +52,10 @@ class Findings(ABC):
     def caveats(self) -> dict[str, list[str]]:
         """Lines under their headings."""
 
+    def further_fields(self) -> dict[str, Any]:
+        """For scripts, beside the verdict."""
+        return {}
+
 
 @dataclass(frozen=True)
 class Report(Findings):
@@ -78,10 +84,30 @@ class Report(Findings):
             rules_by_reason.setdefault(reason, []).append(rule)
         sections = {
             "Not checked": [f"{', '.join(rules)}: {reason}" for reason, rules in rules_by_reason.items()],
-            "Not recorded, and so not checked": list(_gaps(self.files)),
+            "Not recorded, and so not checked": list(self._gap_lines()),
             "How it ended": list(endings(self.files)),
         }
         return {heading: lines for heading, lines in sections.items() if lines}
+
+    def further_fields(self) -> dict[str, Any]:
+        gaps = [asdict(gap) | {"ranks": ranks} for gap, ranks in self._ranks_by_gap.items()]
+        return {"gaps": gaps, "endings": list(endings(self.files))}
+
+    @cached_property
+    def _ranks_by_gap(self) -> dict[Gap, list[int]]:
+        ranks: dict[Gap, list[int]] = {}
+        for rank in self.files.ranks:
+            for gap in dict.fromkeys(gaps_of(History(self.files, rank, Streaming()))):
+                ranks.setdefault(gap, []).append(rank)
+        return ranks
+
+    def _gap_lines(self) -> Iterator[str]:
+        for gap, ranks in self._ranks_by_gap.items():
+            end = "on" if gap.last_step is None else f"to {gap.last_step}"
+            yield f"{gap.part}, from step {gap.first_step} {end}, rank {listed(list(map(str, ranks)))}: {gap.reason}"
+        world_size = max((description.process.world_size for description in self.files.descriptions), default=0)
+        if world_size > len(self.files.ranks):
+            yield f"{world_size - len(self.files.ranks)} of the job's {world_size} ranks: no files of theirs were read."
 
 
 def diagnose(files: RunFiles, rules: Rules | None = None) -> Report:
@@ -158,19 +184,6 @@ def _pairs(content: Mapping[str, Any]) -> str:
 def _texts(content: Mapping[str, Any]) -> list[tuple[str, str]]:
     texts = ((str(key), shown(value)) for key, value in content.items())
     return [(key, text[:_MAX_VALUE_LENGTH] + "..." * (len(text) > _MAX_VALUE_LENGTH)) for key, text in texts]
-
-
-def _gaps(files: RunFiles) -> Iterator[str]:
-    ranks: dict[Gap, list[str]] = {}
-    for description in files.descriptions:
-        for gap in description.gaps:
-            ranks.setdefault(gap, []).append(str(description.process.rank))
-    for gap, affected in ranks.items():
-        end = "on" if gap.last_step is None else f"to {gap.last_step}"
-        yield f"{gap.part}, from step {gap.first_step} {end}, rank {listed(affected)}: {gap.reason}"
-    world_size = max((description.process.world_size for description in files.descriptions), default=0)
-    if world_size > len(files.ranks):
-        yield f"{world_size - len(files.ranks)} of the job's {world_size} ranks: no files of theirs were read."
 
 
 def endings(files: RunFiles) -> Iterator[str]:

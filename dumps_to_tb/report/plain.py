@@ -10,7 +10,8 @@ _INDENT = "   "
 
 def to_json(report: Findings) -> str:
     verdict = report.verdict
-    return strict_json({"incidents": [one.to_dict() for one in verdict.incidents], "unchecked": verdict.unchecked})
+    incidents = [one.to_dict() for one in verdict.incidents]
+    return strict_json({"incidents": incidents, "unchecked": verdict.unchecked} | report.further_fields())
 
 
 def to_text(report: Findings) -> str:

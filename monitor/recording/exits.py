@@ -9,6 +9,8 @@ import sys
 import weakref
 from typing import Protocol
 
+from monitor.messages import logger
+
 
 class Closable(Protocol):
     def close(self, failure: BaseException | None = None) -> None: ...
@@ -31,11 +33,21 @@ def close_at_exit(session: Closable) -> None:
         multiprocessing.util.Finalize(None, _close_all, exitpriority=0)
 
 
-def _close_all() -> None:
+def _failure() -> BaseException | None:
+    """The exception that is ending the process."""
+    if error := sys.exc_info()[1]:  # in a multiprocessing worker; torch's turn it into sys.exit(1)
+        return (error.__context__ if error.code else None) if isinstance(error, SystemExit) else error
     # The interpreter leaves an exception that nothing caught here; so does a prompt, which goes on after it.
-    failure = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+    return None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+
+
+def _close_all() -> None:
+    failure = _failure()
     for session in reversed(list(_open)):
-        session.close(failure)
+        try:
+            session.close(failure)
+        except Exception:  # the others still have rows to write
+            logger.exception("Closing at exit failed.")
 
 
 def _abandon_all() -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from collections import deque
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -26,11 +27,29 @@ HOLD_SECONDS = 0.5
 """A closed step waits for scalars that are logged after it, until the next step begins or for this long."""
 
 
+@dataclass
+class _Underway:
+    """A step on its way out. If Ctrl-C or a signal handler cuts in, the next call takes it from here."""
+
+    closed: ClosedStep
+    style: Presentation
+    record: StepRecord
+    opened: list[Incident] = field(default_factory=list)
+    is_diagnosed: bool = False
+
+
 class Publisher:
     """Holds nothing of the model, so that the writer thread keeps no model alive."""
 
     def __init__(
-        self, root: Path, settings: Settings, description: Description, extensions: Extensions, locate: Locate | None
+        self,
+        root: Path,
+        settings: Settings,
+        description: Description,
+        extensions: Extensions,
+        locate: Locate | None,
+        *,
+        is_rollback: bool = False,
     ) -> None:
         self.pulse = Pulse(locate, description.first_step)
         self.style = Presentation(settings, description.modules)
@@ -40,11 +59,12 @@ class Publisher:
         self._held: deque[tuple[ClosedStep, Presentation]] = deque()
         self._lock = threading.RLock()
         self._failed: set[str] = set()
-        self._closed = self._dropped = False
+        self._underway: _Underway | None = None
+        self._closed = self._ended = self._dropped = False
         self.launch: Launch | None = None
         to_files = settings.format is None or set(settings.format) != {"api"}
         if to_files:
-            self.launch = Launch(root, settings, description, self._tick)
+            self.launch = Launch(root, settings, description, self._tick, is_rollback=is_rollback)
             self.responder.diagnosis.resumed = self.launch.continues_training
             close_at_exit(self)
         self.run_id = self.launch.description.run_id if self.launch else description.run_id or description.launch_id
@@ -61,8 +81,9 @@ class Publisher:
         self.responder.retune(settings)
 
     def rules_state(self) -> dict[str, Any]:
+        """For a checkpoint. The steps before it reach the disk first, since no later launch will run them again."""
+        self.flush()
         with self._lock:
-            self.publish(wait=True)
             return self.responder.diagnosis.state_dict()
 
     def decide(self, so_far: ClosedStep | None) -> Action | None:
@@ -91,6 +112,7 @@ class Publisher:
     def publish(self, *, wait: bool = False, older_than: float | None = None) -> None:
         """Without `wait`, a step whose numbers are still on the device stays for a later call."""
         with self._lock:
+            self._send()
             while self._held:
                 closed, style = self._held[0]
                 if older_than is not None and abs(time.time() - closed.wall_time) < older_than:
@@ -100,14 +122,14 @@ class Publisher:
                         return
                     record = build_record(closed)
                 except Exception as error:
-                    self.fail("all rows", error, closed.step)
+                    if self._is_next(closed):
+                        self.fail("all rows", error, closed.step)
                     record = None
-                self._held.popleft()
-                for frame in closed.frames:
-                    frame.accepts_scalars = False
-                    frame.rows.clear()
-                if record and "all rows" not in self._failed:
-                    self._publish(record, closed.notes, style)
+                if record and self._is_next(closed) and "all rows" not in self._failed:
+                    self._underway = _Underway(closed, style, record)
+                    self._send()
+                else:
+                    self._release(closed)
 
     def fail(self, part: str, error: Exception, step: int) -> None:
         """Says once that a part is switched off, and notes the gap in the run."""
@@ -130,17 +152,21 @@ class Publisher:
 
     def close(self, failure: BaseException | None = None) -> None:
         self.publish(wait=True)
-        if self.launch and failure and not self._closed:
-            self.launch.describe(failure=f"{type(failure).__name__}: {failure}"[:1000])
-        if self.launch and not self._closed:
+        if not self.launch or self._ended:
+            return
+        if not self._closed:
+            if failure:
+                self.launch.describe(failure=f"{type(failure).__name__}: {failure}".removesuffix(": ")[:1000])
             self._closed = True
             self.pulse.end(failure)
             self.launch.describe(whereabouts=self.pulse.whereabouts)
-            self.launch.close()
+        self.launch.close()
+        self._ended = True
 
     def abandon(self) -> None:
         self._held.clear()
-        self._closed = True
+        self._underway, self._lock = None, threading.RLock()
+        self._closed = self._ended = True
 
     def close_soon(self) -> None:
         """For a finalizer, which may interrupt any code and so must take no lock."""
@@ -160,15 +186,42 @@ class Publisher:
             finally:
                 self._lock.release()
 
-    def _publish(self, record: StepRecord, notes: Notes, style: Presentation) -> None:
-        opened = self._diagnose(record, notes)
+    def _is_next(self, closed: ClosedStep) -> bool:
+        return bool(self._held) and self._held[0][0] is closed
+
+    def _release(self, closed: ClosedStep) -> None:
+        if self._is_next(closed):
+            self._held.popleft()
+        for frame in closed.frames:
+            frame.accepts_scalars = False
+            frame.rows.clear()
+
+    def _send(self) -> None:
+        step = self._underway
+        if step is None:
+            return
+        self._release(step.closed)
+        record = step.record
+        if not step.is_diagnosed:
+            step.is_diagnosed = True  # for a call from inside the rules
+            try:
+                step.opened = self._diagnose(record, step.closed.notes)
+            except BaseException:
+                step.is_diagnosed = False
+                raise
         if self.latest is None or record.step != self.latest.step:
             self.latest = record
+        has_room = False
         if self.launch:
             verdict = Verdict(self.responder.diagnosis.incidents, self.responder.diagnosis.unchecked)
             if verdict != self.launch.verdict:
                 self.launch.verdict = verdict
-            self.launch.write(record, opened, style)
+            has_room = self.launch.make_room(record.step)
+        if self._underway is step:
+            if self.launch and has_room:
+                self.launch.write(record, step.opened, step.style)
+            self._underway = None
+        opened, step.opened = step.opened, []
         self.responder.announce(opened, record.step)
 
     def _diagnose(self, record: StepRecord, notes: Notes) -> list[Incident]:

@@ -9,8 +9,14 @@ from pathlib import Path
 
 from monitor.config import Settings
 from monitor.messages import InputError, logger
-from monitor.records.description import Description, ModuleInfo, description_paths, read_description
-from monitor.records.layout import RankDirectory, launch_file, parse_stamp, rank_directories
+from monitor.records.description import (
+    Description,
+    ModuleInfo,
+    description_paths,
+    description_reserve,
+    read_description,
+)
+from monitor.records.layout import RankDirectory, parse_stamp, rank_directories
 
 
 def output_root(settings: Settings) -> Path:
@@ -27,7 +33,7 @@ def choose_directory(root: Path, rank: int, append_output: Sequence[str]) -> tup
         if matches:
             path = max(matches, key=lambda directory: (directory.stamp < start, directory.stamp)).path
             launch = 1
-            while launch_file(path, "run", launch).exists():
+            while not description_reserve(path, launch).claim():
                 launch += 1
             return path, launch
         logger.warning("append_output: %s has no directory of rank %d in that range; starting one.", root, rank)

@@ -1,9 +1,10 @@
-"""Where records go. A sink is `write`, `flush` and `close`, all called on the writer thread."""
+"""Where records go. A sink is `write`, `flush`, `reset` and `close`, all called on the writer thread."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
@@ -73,13 +74,17 @@ class Sink(Protocol):
 
     def flush(self) -> None: ...
 
+    def reset(self) -> None:
+        """After a fault: lets go of its files, so that the next `write` starts new ones."""
+
     def close(self) -> None: ...
 
 
 class CsvSink:
     def __init__(self, directory: Path, launch: int) -> None:
         self._files = CsvFiles(directory, launch)
-        self.flush, self.close = self._files.flush, self._files.close
+        self.flush = self._files.flush
+        self.reset = self.close = self._files.close
 
     def write(self, record: StepRecord, incidents: Sequence[Incident], style: Presentation) -> Mapping[str, int]:
         return {
@@ -116,8 +121,11 @@ class EventSink:
             file.flush()
 
     def close(self) -> None:
-        while self._files:
-            self._files.popitem()[1].close()
+        with ExitStack() as closing:
+            while self._files:
+                closing.callback(self._files.popitem()[1].close)
+
+    reset = close
 
 
 class AlertSink:
@@ -141,8 +149,13 @@ class AlertSink:
         if self._file:
             self._file.flush()
 
+    def reset(self) -> None:
+        if self._file:
+            self._file.close()
+
     def close(self) -> None:
         self.flush()
+        self.reset()
         for rule, count in self._hits.items():
             saved = f" Saved in {self._file.path}: {self._saved[rule]}." if self._file else ""
             logger.info("Alert: %s in all. Hits: %d. Steps with hits: %d.%s", rule, count, self._steps[rule], saved)
@@ -169,13 +182,15 @@ class AlertSink:
                 return
 
 
-def alert_sink(directory: Path, settings: Settings, description: Description) -> Sink | None:
+def alert_sink(directory: Path, settings: Settings, description: Description, *, open_now: bool = True) -> Sink | None:
     """`directory` is the rank's own. None where the config has no alert rules."""
     rules = [AlertRule(rule.rule_name, rule.args.threshold if rule.args else None) for rule in settings.alert.rules]
     if not rules:
         return None
+    file = AnomalyFile(directory.parent, description.process.rank) if settings.alert.dump else None
     try:
-        file = AnomalyFile(directory.parent, description.process.rank) if settings.alert.dump else None
+        if file and open_now:
+            file.open()
     except OSError as error:
         raise InputError(
             f"Cannot write {error.filename}: {error.strerror}. Make it writable, or set alert.dump to false."

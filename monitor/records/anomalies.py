@@ -5,12 +5,15 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import count
 from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
 from monitor.messages import InputError, warn
+from monitor.records.growing_file import GrowingFile
 from monitor.records.json_file import MAX_BYTES, write_json
 
 DIRECTORY = "anomaly_detected"
@@ -51,14 +54,15 @@ class Anomaly:
 
 
 class AnomalyFile:
-    """Starts as `{}`. New entries overwrite only the closing brace, so a long file is not written again and again."""
+    """Starts as `{}`. New entries overwrite only the closing brace, so a long file is not written again and again.
+
+    Another launch's file is moved aside, to `anomaly.<n>.json`. A job that still has it open goes on there.
+    """
 
     def __init__(self, root: Path, rank: int) -> None:
         self.path = root / DIRECTORY / f"rank{rank}" / FILE_NAME
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        write_json(self.path, {})
-        self._end = len("{")
         self._batch: list[str] = []
+        self._file: GrowingFile | None = None
 
     def add(self, anomaly: Anomaly) -> int:
         """Returns the number of bytes that it will take."""
@@ -69,12 +73,22 @@ class AnomalyFile:
     def flush(self) -> None:
         if not self._batch:
             return
-        entries = (b"," if self._end > len("{") else b"") + ",".join(self._batch).encode()
-        self._batch = []
-        with self.path.open("r+b") as file:
-            file.seek(self._end)
-            file.write(entries + b"\n}\n")
-        self._end += len(entries)
+        entries, self._batch = ",".join(self._batch).encode(), []
+        file = self._file or self.open()
+        file.append((b"," if file.has_grown else b"") + entries)
+
+    def close(self) -> None:
+        file, self._file = self._file, None
+        if file:
+            file.close()
+
+    def open(self) -> GrowingFile:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with suppress(FileNotFoundError):
+            names = (self.path.with_suffix(f".{number}.json") for number in count(1))
+            self.path.rename(next(name for name in names if not name.exists()))
+        self._file = GrowingFile(self.path, b"{", b"\n}\n")
+        return self._file
 
 
 def anomaly_paths(directory: Path) -> list[Path]:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -92,8 +93,9 @@ class CsvFiles:
             file.flush()
 
     def close(self) -> None:
-        while self._open:
-            self._open.popitem()[1][2].close()
+        with ExitStack() as closing:  # all of them, even if one fails
+            while self._open:
+                closing.callback(self._open.popitem()[1][2].close)
 
     def _file(self, kind: str, header: tuple[str, ...], step: int, steps_per_file: int) -> AppendFile:
         if kind in self._open:
@@ -104,9 +106,13 @@ class CsvFiles:
             file.close()
         first = step - step % steps_per_file
         name = CsvName(kind, first, first + steps_per_file - 1)
-        while (self._directory / str(name)).exists():
-            name = CsvName(kind, step, name.last, name.part + (name.first == step))
-        file = AppendFile(self._directory / str(name))
+        while True:
+            try:
+                file = AppendFile(self._directory / str(name))
+                break
+            except FileExistsError:
+                name = CsvName(kind, step, name.last, name.part + (name.first == step))
         self._open[kind] = (name, header, file)
         file.write(",".join(header).encode() + b"\n")
+        file.flush()  # other programs cannot open an empty file, as a killed job would leave
         return file

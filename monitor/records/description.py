@@ -6,8 +6,9 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from monitor.records.json_file import read_versioned, write_json
+from monitor.records.json_file import json_text, read_versioned, replace_text
 from monitor.records.layout import launch_file
+from monitor.records.reserve import Reserve
 
 FORMAT_VERSION = 1
 _STEM = "run"
@@ -107,10 +108,22 @@ class Description:
     shards: list[Shard] = field(default_factory=list)
     whereabouts: Whereabouts | None = None
 
+    @property
+    def step_interval(self) -> int:
+        interval = self.config.get("step_interval")
+        return interval if isinstance(interval, int) else 1
 
-def write_description(directory: Path, description: Description) -> None:
-    content = {"format_version": FORMAT_VERSION, **asdict(description)}
-    write_json(launch_file(directory, _STEM, description.launch), content)
+
+def description_reserve(directory: Path, launch: int) -> Reserve:
+    return Reserve(launch_file(directory, _STEM, launch))
+
+
+def write_description(directory: Path, description: Description, reserve: Reserve | None = None) -> None:
+    text = json_text({"format_version": FORMAT_VERSION, **asdict(description)})
+    if reserve:
+        reserve.replace_text(text)
+    else:
+        replace_text(launch_file(directory, _STEM, description.launch), text)
 
 
 def description_paths(directory: Path) -> list[Path]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 import time
 from collections.abc import Sequence
 from json.encoder import encode_basestring_ascii as quoted
@@ -11,48 +10,18 @@ from pathlib import Path
 from typing import Any
 
 from monitor.records.dump import FORMAT_VERSION
+from monitor.records.growing_file import GrowingFile
 from monitor.records.json_file import replace_text
 
 _REWRITE_SHARE = 0.01
 """Of the time, what may go into rewriting the stacks and the tree while the step runs."""
 _REWRITE_SECONDS = 1.0
+_ROOM_FOR_GAPS = 1024
+"""Bytes that an open file holds back, to say that the disk is full."""
 
 
-class _GrowingJson:
-    """An object whose `data` grows by a line at a time. Each write puts the closing text back behind it."""
-
-    def __init__(self, path: Path, header: dict[str, Any]) -> None:
-        self._file = path.open("wb", buffering=0)
-        self._closing = b""
-        self._separator = "\n"
-        self.size = 0
-        self._append(json.dumps(header)[:-1].encode() + b', "data": {')
-
-    def add(self, name: str, text: str) -> None:
-        self._append(f"{self._separator}{quoted(name)}: {text}".encode())
-        self._separator = ",\n"
-
-    def end_with(self, footer: dict[str, Any]) -> None:
-        # Never shorter than the text that it replaces, so that no truncation has to follow the write.
-        self._closing = f"\n}}, {json.dumps(footer)[1:]}".encode().ljust(len(self._closing) - 1) + b"\n"
-        self._append(b"")
-
-    def close(self) -> None:
-        self._file.close()
-
-    def _append(self, text: bytes) -> None:
-        try:
-            self._write_at_end(text + self._closing)
-        except OSError:  # a full disk may have taken part of it
-            self._file.truncate(self.size + len(self._closing))
-            self._write_at_end(self._closing)
-            raise
-        self.size += len(text)
-
-    def _write_at_end(self, text: bytes) -> None:
-        done = 0
-        while done < len(text):
-            done += os.pwrite(self._file.fileno(), text[done:], self.size + done)
+def _closing(gaps: list[str], complete: bool) -> bytes:
+    return f"\n}}, {json.dumps({'gaps': gaps, 'complete': complete})[1:]}\n".encode()
 
 
 class DumpWriter:
@@ -72,10 +41,10 @@ class DumpWriter:
         self._rewrite_at = 0.0
         self._gaps: list[str] = []
         self._complete = False
-        self._entries = _GrowingJson(
-            directory / ("debug.json" if is_debug else "dump.json"), header | {"format_version": FORMAT_VERSION}
-        )
-        self.mark(complete=False)
+        opening = json.dumps(header | {"format_version": FORMAT_VERSION})[:-1] + ', "data": {'
+        path = directory / ("debug.json" if is_debug else "dump.json")
+        self._entries = GrowingFile(path, opening.encode(), _closing([], False), _ROOM_FOR_GAPS)
+        self.write_side_files()
 
     @property
     def size(self) -> int:
@@ -84,7 +53,8 @@ class DumpWriter:
     def add(self, name: str, text: str | None, parent: str | None, frames: Sequence[str] | None) -> None:
         """An entry with no text goes into the tree and the stacks only. Equal stacks should be one object."""
         if text is not None:
-            self._entries.add(name, text)
+            separator = ",\n" if self._entries.has_grown else "\n"
+            self._entries.append(f"{separator}{quoted(name)}: {text}".encode())
         if not self._has_side_files:
             return
         if self._has_tree:
@@ -107,7 +77,7 @@ class DumpWriter:
         try:
             self.write_side_files()
         finally:
-            self._entries.end_with({"gaps": self._gaps, "complete": complete})
+            self._entries.end_with(_closing(self._gaps, complete))
 
     def write_side_files(self) -> None:
         if not self._side_files_behind:

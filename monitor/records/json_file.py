@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import json
-import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -17,14 +19,30 @@ MAX_BYTES = 256 * 2**20
 T = TypeVar("T")
 
 
+def json_text(content: Any) -> str:
+    return json.dumps(content, indent=1, allow_nan=False) + "\n"
+
+
 def write_json(path: Path, content: Any) -> None:
-    replace_text(path, json.dumps(content, indent=1, allow_nan=False) + "\n")
+    replace_text(path, json_text(content))
 
 
 def replace_text(path: Path, text: str) -> None:
-    draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
-    draft.write_text(text, encoding="utf-8")
-    draft.replace(path)
+    with drafted(path) as draft:
+        draft.write_text(text, encoding="utf-8")
+
+
+@contextmanager
+def drafted(path: Path) -> Iterator[Path]:
+    """A file to write, which then takes the path. Not named by the process id, which jobs in containers share."""
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
+    try:
+        yield draft
+        draft.replace(path)
+    except BaseException:
+        with suppress(OSError):
+            draft.unlink()
+        raise
 
 
 def read_versioned(path: Path, schema: type[T], newest_version: int) -> T:

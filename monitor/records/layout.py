@@ -43,11 +43,15 @@ class RankDirectory:
 
     @classmethod
     def create(cls, root: Path, rank: int) -> RankDirectory:
+        directory = cls.named_now(root, rank)
+        directory.path.mkdir(parents=True)
+        return directory
+
+    @classmethod
+    def named_now(cls, root: Path, rank: int) -> RankDirectory:
         now = datetime.now(STAMP_ZONE)
         stamp = f"{_MONTHS[now.month - 1]}{now:%d_%H-%M-%S}"
-        path = root / f"{stamp}-rank{rank}-{uuid.uuid4().hex[:8]}"
-        path.mkdir(parents=True)
-        return cls(path, parse_stamp(stamp), rank)
+        return cls(root / f"{stamp}-rank{rank}-{uuid.uuid4().hex[:8]}", parse_stamp(stamp), rank)
 
     def within(self, start: Stamp | None, end: Stamp | None) -> bool:
         """Inclusive. A range whose end comes before its start runs over New Year."""

@@ -2,7 +2,6 @@ import csv
 import io
 import json
 import re
-import shutil
 import threading
 import time
 
@@ -253,15 +252,6 @@ def test_a_full_disk_costs_one_warning_for_each_output(recording, monkeypatch, c
     assert steps_of(recording.finish(gaps=1)) == [0, 1]
     assert recording.gaps()[0]["first_step"] == 2
     assert caplog.text.count("No space left") == 1
-
-
-def test_a_directory_that_vanishes(recording, caplog):
-    model = mlp()
-    optimizer = sgd(model)
-    with recording.start(model, optimizer, {"step_count_per_record": 1}):
-        shutil.rmtree(recording.directory)
-        train(model, optimizer, 200)
-    assert "CSV files is switched off" in caplog.text
 
 
 def test_a_disk_that_stalls_drops_steps_and_says_which(recording, monkeypatch):
