@@ -1,0 +1,42 @@
+"""Who this process is in its job. Nothing here issues a collective."""
+
+from __future__ import annotations
+
+import socket
+from collections.abc import Mapping
+from typing import Any
+
+import mindspore as ms
+from mindspore import communication
+from mindspore.communication.management import GlobalComm
+
+from monitor.mindspore.arrays import device_target
+from monitor.recording.identity import library_versions, number_in_environment
+from monitor.records.description import Process
+
+
+def is_distributed() -> bool:
+    return bool(GlobalComm.INITED)
+
+
+def group_rank() -> int | None:
+    return communication.get_rank() if is_distributed() else None
+
+
+def own_rank() -> int:
+    """Before `init`, what msrun says."""
+    return communication.get_rank() if is_distributed() else number_in_environment("RANK_ID", 0)
+
+
+def size_of(group: str | None) -> int:
+    return communication.get_group_size(group) if group is not None and is_distributed() else 1
+
+
+def describe_process(_inventory: Any, groups: Mapping[str, str | None]) -> Process:
+    versions = library_versions("mindformers", mindspore=ms.__version__)
+    if is_distributed():
+        world_size = communication.get_group_size()
+        parallel = {name: communication.get_rank(group) for name, group in groups.items() if group is not None}
+    else:
+        world_size, parallel = number_in_environment("MS_WORKER_NUM", 1), {}
+    return Process(own_rank(), world_size, socket.gethostname(), device_target(), parallel, versions)
