@@ -1,0 +1,165 @@
+"""Judges the results of one direction of one call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from monitor.accuracy.bound import ERROR_EXCESS, Bound, differing, widened
+from monitor.accuracy.calls import Array
+from monitor.accuracy.formats import FORMATS
+from monitor.accuracy.measures import measures
+from monitor.accuracy.verdicts import Output, Status
+
+MAX_SAMPLES = 24
+_SURE_AFTER, _SURE_EXCESS = 8, 30
+"""With this many samples, more would not bring such an excess down to the bound."""
+_AS_FAR = 2
+"""An error is as large as another's up to this factor."""
+
+Results = dict[int, np.ndarray]
+"""By the index among the entry's outputs."""
+
+
+class Variant(NamedTuple):
+    """Another way to compute the call, which may explain what was recorded."""
+
+    results: Results
+    status: Status
+    message: str
+
+
+@dataclass(frozen=True)
+class Trial:
+    recorded: dict[int, Array]
+    expected: Results
+    is_exact: bool
+    sample: Callable[[int], Results]
+    """The reference again, with rounding errors from that seed."""
+    on_cpu: Callable[[], Results]
+    """What torch's CPU kernel gives in the recorded dtypes. Empty where that proves nothing."""
+    excuses: Callable[[], Iterator[Variant]]
+    lookalike: Variant | None = None
+
+
+def judge(trial: Trial) -> list[Output]:
+    outputs: dict[int, Output] = {}
+    bounds: dict[int, Bound] = {}
+    for index, recorded in trial.recorded.items():
+        actual, expected = _values(recorded), trial.expected[index]
+        output = Output(index, "pass", recorded.dtype, expected.dtype.name, recorded.shape, "exact")
+        if problem := _unlike(recorded, expected):
+            outputs[index] = replace(output, status="error", message=problem)
+            continue
+        outputs[index] = replace(output, measures=measures(actual, expected, recorded.dtype))
+        if trial.is_exact or recorded.dtype not in FORMATS:
+            outputs[index] = _exactly(outputs[index], actual, expected)
+        else:
+            bounds[index] = Bound(actual, expected, recorded.dtype)
+    _draw(trial, bounds)
+    for index, bound in bounds.items():
+        outputs[index] = _bounded(outputs[index], _values(trial.recorded[index]), trial.expected[index], bound)
+    if any(output.status != "pass" for output in outputs.values()):
+        _excuse(trial, outputs, bounds)
+    if variant := trial.lookalike:
+        for index in bounds:
+            if _is_nearer(trial.recorded[index], variant.results[index], trial.expected[index]):
+                message = f"{outputs[index].message} {variant.message}".strip()
+                outputs[index] = replace(outputs[index], status=variant.status, message=message)
+    return list(outputs.values())
+
+
+def _values(array: Array) -> np.ndarray:
+    assert array.values is not None
+    return array.values
+
+
+def _unlike(recorded: Array, expected: np.ndarray) -> str:
+    if recorded.shape != expected.shape:
+        return f"Its shape is {list(recorded.shape)}, and the reference's is {list(expected.shape)}."
+    if recorded.is_inexact != (expected.dtype.kind in "fc"):
+        return f"Its dtype is {recorded.dtype}, and the reference's is {expected.dtype}."
+    return ""
+
+
+def _draw(trial: Trial, bounds: dict[int, Bound]) -> None:
+    """Only as many samples as it takes to be sure."""
+    for seed in range(MAX_SAMPLES):
+        ceiling = np.inf if seed < _SURE_AFTER else _SURE_EXCESS
+        if seed != 1 and not (bounds := {at: one for at, one in bounds.items() if 1 < one.excess <= ceiling}):
+            return
+        sample = trial.sample(seed)
+        for index, bound in bounds.items():
+            if index in sample and sample[index].shape == trial.expected[index].shape:
+                bound.add(sample[index])
+
+
+def _exactly(output: Output, actual: np.ndarray, expected: np.ndarray) -> Output:
+    differs = differing(actual, expected, output.dtype)
+    if not differs.any():
+        return output
+    count = f"{np.count_nonzero(differs):,} of {differs.size:,} elements differ from the exact result"
+    return replace(output, status="error", message=f"{count}: {_element(int(differs.argmax()), actual, expected)}.")
+
+
+def _bounded(output: Output, actual: np.ndarray, expected: np.ndarray, bound: Bound) -> Output:
+    excess = bound.excess
+    output = replace(output, standard="bound", measures=output.measures | {"excess": excess})
+    if excess <= 1:
+        return output
+    at, allowed = bound.worst()
+    if count := np.count_nonzero(bound.outside):
+        message = (
+            f"{count:,} of {actual.size:,} elements are further off than rounding explains: "
+            f"{_element(at, actual, expected)} ± {allowed:.2g}."
+        )
+    else:
+        message = f"Together its elements are {excess:.1f} times as far off as rounding explains."
+    return replace(output, status="error" if excess > ERROR_EXCESS else "warning", message=message)
+
+
+def _element(at: int, actual: np.ndarray, expected: np.ndarray) -> str:
+    place = [int(one) for one in np.unravel_index(at, actual.shape)] or "it"
+    found, right = (one.ravel()[at].item() for one in (actual, expected))
+    return f"{place} is {_number(found)}, not {_number(right)}"
+
+
+def _number(value: complex) -> str:
+    return str(value) if isinstance(value, int) else f"{value:.8g}"
+
+
+def _excuse(trial: Trial, outputs: dict[int, Output], bounds: dict[int, Bound]) -> None:
+    def failing(results: Results) -> list[int]:
+        alike = (index for index, values in results.items() if values.shape == trial.expected[index].shape)
+        return [index for index in alike if outputs[index].status == "error" and outputs[index].measures]
+
+    for variant in trial.excuses():
+        for index in failing(variant.results):
+            if index in bounds and bounds[index].around(variant.results[index]) <= ERROR_EXCESS:
+                outputs[index] = replace(outputs[index], status=variant.status, message=variant.message)
+        if not failing(trial.expected):
+            return
+    results = trial.on_cpu()
+    for index in failing(results):
+        output = outputs[index]
+        if index not in bounds:
+            if not differing(_values(trial.recorded[index]), results[index], output.dtype).any():
+                outputs[index] = replace(output, status="pass", message="")
+        elif min(bounds[index].around(results[index]), bounds[index].beside(results[index]) / _AS_FAR) <= 1:
+            message = f"{output.message} torch's own CPU kernel is as far off in {output.dtype}."
+            outputs[index] = replace(output, status="warning", message=message)
+
+
+def _is_nearer(recorded: Array, variant: np.ndarray, expected: np.ndarray) -> bool:
+    """Two formulas can be closer than the bound, and the way in which the elements were rounded still tells."""
+    actual, spacing = widened(_values(recorded)), FORMATS[recorded.dtype].spacing(widened(expected))
+    with np.errstate(invalid="ignore"):
+        lead = (np.abs(actual - widened(expected)) - np.abs(actual - widened(variant))) / spacing
+        # One element counts for little, and one that is rounded rightly for nothing.
+        votes = np.sign(lead[(np.abs(lead) > 1e-3) & differing(actual, expected, recorded.dtype)])
+        against = np.count_nonzero((np.abs(actual - widened(variant)) > spacing * 0.5) & (lead < 0))
+    wins = np.count_nonzero(votes > 0)
+    return wins >= 8 and against * 20 <= wins

@@ -1,0 +1,142 @@
+"""References for MindSpore's calls. `mint` follows torch; of `Tensor` and `ops`, only what means the same is taken."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from monitor.accuracy import fused, known
+from monitor.accuracy.calls import CannotCheck
+
+Function = Callable[..., Any]
+
+_SPACES: dict[str, tuple[Any, ...]] = {
+    "Mint": (torch, torch.special, torch.linalg),
+    "MintFunctional": (functional, torch),
+    "Functional": (functional, torch),
+    "Tensor": (Tensor, torch),
+}
+_KEYWORDS = {"axis": "dim", "keepdims": "keepdim", "keep_dims": "keepdim"}
+_DIFFERENT = known.words(
+    """var std var_mean std_mean gather scatter scatter_add index_add index_put index_fill put take repeat resize select
+    slice norm unique unique_consecutive median nanmedian max min aminmax pad unfold fold diag diagonal trace dot cross
+    one_hot layer_norm batch_norm group_norm avg_pool1d avg_pool2d avg_pool3d max_pool2d max_pool3d conv1d conv2d
+    conv3d interpolate softmin hardsigmoid fill copy view nonzero argsort searchsorted bucketize bincount inverse
+    lerp kl_div cosine_similarity prelu rrelu dropout dropout1d dropout2d dropout3d embedding linear tensor"""
+)
+"""Outside `mint`, their arguments or defaults are not torch's."""
+
+
+def mindspore_reference(prefix: str, name: str) -> Function:
+    if own := _OWN.get(f"{prefix}.{name}") or _OWN.get(name if prefix in _SPACES else f"Primitive.{name}"):
+        return own
+    if prefix not in _SPACES or not known.is_known(name):
+        raise known.unknown(prefix, name)
+    found = (function for space in _SPACES[prefix] if callable(function := getattr(space, name, None)))
+    function = next(found, None)
+    if function is None or (not prefix.startswith("Mint") and known.family(name) in _DIFFERENT):
+        raise CannotCheck("It has no counterpart in torch with the same meaning. --references can give it one.")
+    return partial(_translated, function)
+
+
+def _translated(function: Function, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **{_KEYWORDS.get(key, key): value for key, value in kwargs.items()})
+
+
+def _reduction(function: Function) -> Function:
+    def reduce(input: Tensor, axis: Any = None, keepdims: bool = False, **kwargs: Any) -> Tensor:
+        options = {_KEYWORDS.get(key, key): value for key, value in kwargs.items() if value is not None}
+        axes = options.pop("dim", axis)
+        axes = list(range(input.dim())) if axes in (None, []) else axes
+        return function(input, axes, options.pop("keepdim", keepdims), **options)
+
+    return reduce
+
+
+def _transpose(input: Tensor, *axes: Any, **kwargs: Any) -> Tensor:
+    """Two axes to swap, or all in their new order."""
+    if not kwargs.keys().isdisjoint(("dim0", "dim1")) or (len(axes) == 2 and input.dim() != 2):
+        return input.transpose(*axes, **kwargs)
+    if len(axes) == 2:
+        return input.transpose(*axes)
+    order = axes[0] if len(axes) == 1 else axes or next(iter(kwargs.values()), None)
+    return input.permute(order or list(reversed(range(input.dim()))))
+
+
+def _softmax(function: Function) -> Function:
+    def along(input: Tensor, axis: Any = None, dtype: Any = None, dim: int | None = None) -> Tensor:
+        chosen = next((one for one in (dim, axis) if one is not None), -1)
+        (chosen,) = chosen if isinstance(chosen, list) else [chosen]
+        return function(input, chosen, dtype=dtype)
+
+    return along
+
+
+def _cast(input: Tensor, dtype: torch.dtype, copy: bool = True) -> Tensor:
+    return input.to(dtype)
+
+
+def _gather(input_params: Tensor, input_indices: Tensor, axis: int, batch_dims: int = 0) -> Tensor:
+    if batch_dims:
+        raise CannotCheck("Its reference has no batch_dims.")
+    return input_params[(slice(None),) * (axis % input_params.dim()) + (input_indices.long(),)]
+
+
+def _classes(function: Function) -> Function:
+    """MindSpore takes classes as int32."""
+
+    def loss(input: Tensor, target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return function(input, target if target.is_floating_point() else target.long(), *args, **kwargs)
+
+    return loss
+
+
+def _batch_norm(input: Tensor, running_mean: Tensor, running_var: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    running = (None if one is None else one.detach() for one in (running_mean, running_var))
+    return functional.batch_norm(input, *running, *args, **kwargs)
+
+
+# fmt: off
+def _flash_attention(
+    query: Tensor, key: Tensor, value: Tensor, head_num: int, real_shift: Any = None, drop_mask: Any = None,
+    padding_mask: Any = None, attn_mask: Any = None, prefix: Any = None, actual_seq_qlen: Any = None,
+    actual_seq_kvlen: Any = None, keep_prob: float = 1.0, scalar_value: float = 1.0, pre_tokens: int = fused.NO_LIMIT,
+    next_tokens: int = fused.NO_LIMIT, inner_precise: int = 0, input_layout: str = "BSH", sparse_mode: int = 0,
+) -> Tensor:
+    return fused.fusion_attention(
+        query, key, value, head_num, input_layout, real_shift, padding_mask, attn_mask, scalar_value, keep_prob,
+        pre_tokens, next_tokens, inner_precise, prefix, actual_seq_qlen, actual_seq_kvlen, sparse_mode,
+    )
+# fmt: on
+
+
+_OWN: dict[str, Function] = {
+    "Tensor.astype": _cast,
+    "Functional.cast": _cast,
+    "Tensor.transpose": _transpose,
+    "Functional.transpose": _transpose,
+    "Tensor.view": lambda input, *shape: input.reshape(*shape),
+    "Tensor.copy": torch.clone,
+    "Functional.dense": functional.linear,
+    "Functional.gather": _gather,
+    "Functional.flatten": lambda input, order="C", *, start_dim=1, end_dim=-1: input.flatten(start_dim, end_dim),
+    "expand_dims": lambda input, axis: input.unsqueeze(axis),
+    "cross_entropy": _classes(functional.cross_entropy),
+    "nll_loss": _classes(functional.nll_loss),
+    "MintFunctional.batch_norm": _batch_norm,
+    **{name: _softmax(getattr(torch, name)) for name in ("softmax", "log_softmax")},
+    **{
+        f"{prefix}.{name}": _reduction(getattr(torch, name))
+        for prefix in ("Tensor", "Functional")
+        for name in ("sum", "mean", "amax", "amin")
+    },
+    "flash_attention_score": _flash_attention,
+    "rms_norm": lambda x, gamma, epsilon=1e-6: fused.rms_norm(x, gamma, epsilon),
+    "rotary_position_embedding": fused.rotary_position_embedding,
+    "swiglu": fused.swiglu,
+}

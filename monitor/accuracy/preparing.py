@@ -1,0 +1,46 @@
+"""Gets a call ready to be judged, whether its dump holds tensors or statistics."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from monitor.accuracy.calls import Array, Call, arrays_in, mapped
+from monitor.accuracy.devices import run_on_device
+from monitor.accuracy.generate import with_inputs
+from monitor.accuracy.operators import operator_of
+from monitor.accuracy.options import Options, too_large
+from monitor.accuracy.trials import Trials, recorded_setting
+
+
+def prepare(call: Call, options: Options) -> tuple[Trials, bool]:
+    """And whether its inputs were generated."""
+    operator = operator_of(call)
+    results = arrays_in(call.outputs)
+    if (count := sum(one.size for one in call.inputs + results)) > options.max_elements:
+        raise too_large(count, options.max_elements)
+    if call.framework != "pytorch":
+        call = _with_gradients_asked(call)
+    if all(one.values is not None for one in call.inputs + results[:1]):
+        return Trials(operator, call, options, trusts_cpu=True), False
+    call = with_inputs(call, options.seed)
+    Trials(operator, call, options, trusts_cpu=False)  # so that nothing random or too large reaches the device
+    if call.framework == "pytorch":
+        setting = replace(recorded_setting(operator, call, options.max_elements), device=options.device)
+        call = run_on_device(operator, call, setting)
+    else:
+        from monitor.accuracy.mindspore_device import run_with_mindspore
+
+        call = run_with_mindspore(call, options.device)
+    return Trials(operator, call, options, trusts_cpu=options.device != "cpu"), True
+
+
+def _with_gradients_asked(call: Call) -> Call:
+    """A MindSpore dump does not say which tensors need a gradient."""
+    shapes = {result.shape for one in call.backwards for result in one.results if result}
+
+    def asked(value: Any) -> Any:
+        return replace(value, requires_grad=value.shape in shapes) if isinstance(value, Array) else value
+
+    args, kwargs = mapped((call.args, call.kwargs), asked)
+    return replace(call, args=args, kwargs=kwargs)

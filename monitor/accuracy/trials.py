@@ -1,0 +1,181 @@
+"""Runs a call's reference, and sets what was recorded against it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from monitor.accuracy import kernels, known, ties
+from monitor.accuracy.calls import Array, Backward, Call, CannotCheck, arrays_in, leaves_in
+from monitor.accuracy.formats import FORMATS, SINGLE, coarsest
+from monitor.accuracy.judge import Results, Trial, Variant
+from monitor.accuracy.limits import Limits
+from monitor.accuracy.matching import given_by_output, match
+from monitor.accuracy.operators import Operator
+from monitor.accuracy.options import Options
+from monitor.accuracy.rounding import Arithmetic, Rounding, ShortOperands
+from monitor.accuracy.running import Run, Setting, as_numpy, dtype_name
+
+Mode = AbstractContextManager[Any]
+Compute = Callable[[Call, Setting, Mode], Results]
+
+_TF32 = "It is right for operands rounded to TF32 or HF32, and not for float32. --tf32 allows that."
+_PROMOTING = ("add", "sub", "mul", "div", "truediv", "softmax", "log_softmax", "sum", "mean")
+"""Given dtypes that differ, they compute in that of their result."""
+
+
+def recorded_setting(operator: Operator, call: Call, max_elements: int) -> Setting:
+    """A dump does not say that autocast was on. It was, if the call does not give its dtypes without it."""
+    results = [output.dtype for output in arrays_in(call.outputs)]
+    narrow = coarsest(results[:1])
+    if operator.keeps_dtype or operator.is_in_place or narrow not in ("float16", "bfloat16"):
+        return Setting()
+    if all(one.dtype == narrow for one in call.inputs if one.is_inexact) or not operator.is_native:
+        return Setting()
+    with suppress(RuntimeError):
+        run = Run(operator.reference, call, Setting(), Limits(max_elements))
+        if [dtype_name(one) for one in kernels.tensors_in(run.outputs)] == results:
+            return Setting()
+    return Setting(narrow=narrow)
+
+
+class Trials:
+    def __init__(self, operator: Operator, call: Call, options: Options, *, trusts_cpu: bool) -> None:
+        self._operator, self.call, self._options, self._trusts_cpu = operator, call, options, trusts_cpu
+        self._recorded = recorded_setting(operator, call, options.max_elements)
+        results = [output.dtype for output in arrays_in(call.outputs)]
+        involved = results if operator.family in _PROMOTING else results + [one.dtype for one in call.inputs]
+        storage = FORMATS.get(coarsest(involved) or "", SINGLE)
+        self._arithmetic = Arithmetic(storage, options.tf32)
+        is_half = FORMATS.get(coarsest(results[:1]) or "", SINGLE).digits < SINGLE.digits
+        self._setting = replace(
+            self._recorded, wide=None if operator.keeps_dtype else "float32" if is_half else "float64"
+        )
+        self._limits = Limits(options.max_elements)
+        self._chose_otherwise = False
+        with torch.random.fork_rng(devices=[]):
+            state = torch.get_rng_state()
+            self._run = Run(operator.reference, call, self._setting, self._limits, with_graph=bool(call.backwards))
+            if not torch.equal(state, torch.get_rng_state()):
+                raise CannotCheck(known.RANDOM)
+
+    def forward(self) -> Trial:
+        outputs = dict(enumerate(map(_as_array, leaves_in(self.call.outputs))))
+        expected = _results(self._run.outputs)
+        recorded = {at: one for at, one in outputs.items() if at in expected and one and one.values is not None}
+        if not recorded:
+            raise CannotCheck("The dump lacks its results.")
+        if not self._operator.is_native and any(one.shape != expected[at].shape for at, one in recorded.items()):
+            self._refuse_other_meaning()
+        if self._operator.family in known.CHOOSING:
+            recorded = self._with_ties_broken_alike(recorded, expected)
+
+        def compute(call: Call, setting: Setting, mode: Mode) -> Results:
+            run = Run(self._operator.reference, call, setting, mode, with_graph=bool(call.backwards))
+            return {at: values for at, values in _results(run.outputs).items() if at in recorded}
+
+        ran = self._limits.kernels
+        last = max((at for at, one in enumerate(ran) if kernels.kind_of(one) is not kernels.Kind.EXACT), default=None)
+        return self._trial(recorded, {at: expected[at] for at in recorded}, compute, ran, last)
+
+    def backward(self, backward: Backward) -> Trial:
+        given, limits = given_by_output(self.call, backward), Limits(self._options.max_elements)
+        if self._operator.family in known.CHOOSING:
+            self.forward()
+        if self._chose_otherwise:
+            raise CannotCheck("Among equal elements it chose others than the reference, so its gradients differ.")
+        if any(one is not None and one.values is None for one in backward.results) or not any(backward.results):
+            raise CannotCheck("The dump lacks the gradients that it computed.")
+        gradients = _arrays(self._run.gradients(given, limits))
+        picks = match(self.call, backward, gradients, self._run.node_order())
+        recorded = {slot: one for slot, one in enumerate(backward.results) if one and slot in picks}
+
+        def picked(values: list[np.ndarray | None]) -> Results:
+            return {slot: picks[slot].of(values).reshape(one.shape) for slot, one in recorded.items()}
+
+        def compute(call: Call, setting: Setting, mode: Mode) -> Results:
+            run = Run(self._operator.reference, call, setting, mode, with_graph=True)
+            return picked(_arrays(run.gradients(given, mode)))
+
+        trial = self._trial(recorded, picked(gradients), compute, limits.kernels, None)
+        return replace(trial, is_exact=trial.is_exact and all(len(pick.numbers) == 1 for pick in picks.values()))
+
+    def _trial(
+        self, recorded: dict[int, Array], expected: Results, compute: Compute, ran: list[Any], last: int | None
+    ) -> Trial:
+        call, setting = self.call, self._setting
+
+        def on_cpu() -> Results:
+            with suppress(RuntimeError, ValueError, IndexError):  # the CPU has no kernel for the dtype
+                if self._operator.is_native and self._trusts_cpu:
+                    return compute(call, self._recorded, nullcontext())
+            return {}
+
+        def excuses() -> Iterator[Variant]:
+            if self._arithmetic.storage is SINGLE and any(map(kernels.multiplies_matrices, ran)):
+                for way in ShortOperands.WAYS:
+                    yield Variant(compute(call, setting, ShortOperands(*way)), "warning", _TF32)
+
+        return Trial(
+            recorded,
+            expected,
+            all(kernels.kind_of(one) is kernels.Kind.EXACT for one in ran),
+            lambda seed: compute(call, setting, Rounding(self._arithmetic, seed, last)),
+            on_cpu,
+            excuses,
+            self._other_gelu(partial(compute, setting=setting, mode=nullcontext())),
+        )
+
+    def _other_gelu(self, compute: Callable[[Call], Results]) -> Variant | None:
+        call = self.call
+        if self._operator.family != "gelu" or len(call.args) > 1 or not self._operator.is_native:
+            return None
+        other = "none" if call.kwargs.get("approximate") == "tanh" else "tanh"
+        results = compute(replace(call, kwargs=call.kwargs | {"approximate": other}))
+        return Variant(results, "error", f"It computes the other GELU, that of approximate={other!r}.")
+
+    def _refuse_other_meaning(self) -> None:
+        if self.call.framework != "pytorch" and not self.call.label.startswith("Mint"):
+            raise CannotCheck("With these arguments it means something else in MindSpore than in torch.")
+
+    def _with_ties_broken_alike(self, recorded: dict[int, Array], expected: Results) -> dict[int, Array]:
+        source, axis, changed = self.call.inputs[0].values, ties.unordered_axis(self.call), dict(recorded)
+        for at, one in recorded.items():
+            if one.values is None or source is None or one.shape != expected[at].shape:
+                continue
+            if np.array_equal(one.values, expected[at]):
+                continue
+            is_position = not one.is_inexact and (at > 0 or self._operator.family.startswith("arg"))
+            if (
+                ties.choose_alike(source, one.values, expected[at], axis)
+                if is_position
+                else (axis is not None and np.array_equal(np.sort(one.values, axis), np.sort(expected[at], axis)))
+            ):
+                changed[at], self._chose_otherwise = replace(one, values=expected[at]), True
+        return changed
+
+
+def _as_array(value: Any) -> Array | None:
+    """A Python number counts as a result too."""
+    if type(value) in (bool, int):
+        return Array("bool" if type(value) is bool else "int64", (), np.asarray(value))
+    return value if isinstance(value, Array) else None
+
+
+def _results(outputs: list[Any]) -> Results:
+    return {
+        at: as_numpy(one) if isinstance(one, Tensor) else np.asarray(one)
+        for at, one in enumerate(outputs)
+        if isinstance(one, Tensor | int)
+    }
+
+
+def _arrays(tensors: list[Tensor | None]) -> list[np.ndarray | None]:
+    return [None if one is None else as_numpy(one) for one in tensors]
