@@ -1,17 +1,26 @@
 # Every target sets up what it needs in .venv.
 PYTHON ?= python3
 BIN := .venv/bin
+# MindSpore's tests show that it needs no torch, so it has an environment of its own.
+MINDSPORE := .venv/mindspore
+# Compiling every installed module would take longer than all the rest.
+INSTALL := install -q --no-compile
+# One thread each, or the workers' OpenMP teams spin against each other.
+PYTEST := OMP_NUM_THREADS=1 PYTHONPATH=$(CURDIR)
+WORKERS ?= 2
 
 .PHONY: demo test quick lint browser
 
 demo: .venv/.runtime
 	$(BIN)/python examples/demo.py $(if $(filter 0 no false,$(SERVE)),--no-serve)
 
-test: lint browser
-	$(BIN)/pytest
+test:
+	$(MAKE) -j3 lint browser $(MINDSPORE)/.ready
+	$(PYTEST) $(BIN)/pytest -n $(WORKERS) --dist loadfile
+	$(PYTEST) $(MINDSPORE)/bin/pytest -n $(WORKERS) --dist loadfile tests/ms
 
 quick: .venv/.dev
-	$(BIN)/pytest -q -m "not slow"
+	$(PYTEST) $(BIN)/pytest -q -n $(WORKERS) --dist loadfile -m "not slow"
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -27,10 +36,15 @@ browser:
 # torch comes first and pinned, so that no other package chooses its build.
 .venv/.runtime: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install -q torch==2.13.0
-	$(BIN)/pip install -q -e .
+	$(BIN)/pip $(INSTALL) torch==2.13.0
+	$(BIN)/pip $(INSTALL) -e .
 	touch $@
 
 .venv/.dev: .venv/.runtime
-	$(BIN)/pip install -q -e ".[dev]"
+	$(BIN)/pip $(INSTALL) -e ".[dev]"
+	touch $@
+
+$(MINDSPORE)/.ready: .venv/.runtime
+	test -x $(MINDSPORE)/bin/pip || $(PYTHON) -m venv $(MINDSPORE)
+	$(MINDSPORE)/bin/pip $(INSTALL) -e ".[mindspore,online]" mindspore==2.10.0 hypothesis pytest pytest-xdist
 	touch $@

@@ -24,7 +24,7 @@ LEAST_ELEMENTS = 16
 """The statistics of fewer values come close to listing them."""
 
 _OF_THE_BATCH = ("actv", "actv_grad", "buffer")
-_OWN_SCALAR = re.compile(r"lr(/\d+)?|grad_norm|step_time|skipped|(.*[\W_])?loss([\W_].*)?", re.IGNORECASE)
+_OWN_SCALAR = re.compile(r"lr(/\d+)?|grad_norm|step_time|skipped|thinned|(.*[\W_])?loss([\W_].*)?", re.IGNORECASE)
 
 
 class Secrecy(IntEnum):

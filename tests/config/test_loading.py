@@ -6,7 +6,7 @@ import pytest
 from support.models import mlp, sgd
 from torch import nn
 
-from monitor import InputError, TrainerMon, TrainerMonWarning
+from monitor import InputError, TrainerMon
 
 
 def stored_config(tmp_path, monkeypatch, source, model=None):
@@ -127,10 +127,9 @@ def test_an_unusable_output_directory(tmp_path):
 
 
 @pytest.mark.parametrize("sample", ["monitor-8.2.1", "monitor-26.2"])
-def test_msprobes_own_configs_load(samples, sample):
-    with pytest.warns(TrainerMonWarning, match="no effect") as caught:
-        TrainerMon(samples / sample / "monitor_config.json")
-    assert len(caught) == 1
+def test_msprobes_own_configs_load_and_every_key_has_an_effect(samples, sample, recwarn):
+    TrainerMon(samples / sample / "monitor_config.json")
+    assert not recwarn.list
 
 
 @pytest.mark.slow

@@ -227,9 +227,9 @@ def test_no_rule_fails_whatever_is_recorded(recording, seed):
 
 
 def test_the_spike_in_msprobes_own_run_is_traced_to_its_rank(samples):
-    first, second = load_run(samples / "monitor-26.2" / "monitor_output").incidents
+    (first,) = load_run(samples / "monitor-26.2" / "monitor_output").incidents
     assert (first.rule, first.step, first.rank, first.phase) == ("spike", 4, 1, "loss")
-    assert (second.step, second.rank, second.phase) == (4, 0, "reduce")
+    assert first.evidence["other_ranks"] == [0]
     assert load_run(samples / "monitor-8.2.1" / "monitor_output").incidents == []
 
 

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -21,6 +22,8 @@ INTEGERS = [torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64, torc
 @pytest.fixture(params=["fused", "portable"])
 def observe(request, recording, monkeypatch):
     """Passes tensors to a model, and returns their rows and histograms."""
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(2)  # so that the kernels share the work, whatever OMP_NUM_THREADS says
     if request.param == "portable":
         request.getfixturevalue("device_path")
         monkeypatch.setattr(portable, "PIECE", 50_000)

@@ -1,28 +1,18 @@
 """Real TensorBoard processes on loopback, and a real browser. Both are shared, since they are slow to start."""
 
-import json
 import os
-import re
 import shutil
-import subprocess
-import sys
 import time
-from contextlib import contextmanager
-from dataclasses import dataclass
-from pathlib import Path
-from urllib.error import HTTPError
-from urllib.parse import urlencode
-from urllib.request import ProxyHandler, build_opener
 
 import numpy as np
 import pytest
+from support.board import PATIENCE_SECONDS, tensorboard
 
 from monitor.records.csv_writer import CsvFiles
 from monitor.records.description import Description, Process, write_description
 from monitor.records.layout import RankDirectory
 from monitor.records.table import Table, object_column
 
-PATIENCE_SECONDS = 60
 CHROMIUM_FLAGS = [
     "--disable-gpu",
     "--disable-quic",
@@ -31,49 +21,6 @@ CHROMIUM_FLAGS = [
     "--disable-component-update",
     "--disable-sync",
 ]
-
-
-@dataclass
-class Board:
-    url: str
-    logdir: Path
-
-    def fetch(self, path):
-        try:
-            with build_opener(ProxyHandler({})).open(self.url + path, timeout=PATIENCE_SECONDS) as response:
-                return response.status, response.read()
-        except HTTPError as error:
-            with error:
-                return error.code, error.read()
-
-    def get(self, route, status=200, **parameters):
-        code, body = self.fetch(f"data/plugin/trainermon/{route}?{urlencode(parameters)}")
-        assert code == status, body
-        return json.loads(body, parse_constant=lambda word: pytest.fail(f"{word} is not JSON"))
-
-    def run_id(self, folder):
-        (run_id,) = (run["id"] for run in self.get("runs")["runs"] if run["id"].startswith(f"{folder}/"))
-        return run_id
-
-    def listing(self):
-        return json.loads(self.fetch("data/plugins_listing")[1])["trainermon"]
-
-
-@contextmanager
-def tensorboard(logdir, scratch, *flags):
-    log = scratch / "tensorboard.log"
-    command = [sys.executable, "-m", "tensorboard.main", f"--logdir={logdir}", "--host=127.0.0.1", "--port=0", *flags]
-    with log.open("w") as output:
-        process = subprocess.Popen(command, stdout=output, stderr=output, env=os.environ | {"TMPDIR": str(scratch)})
-    try:
-        deadline = time.monotonic() + PATIENCE_SECONDS
-        while not (started := re.search(r" at (http://127\.0\.0\.1:\S+) ", log.read_text())):
-            assert process.poll() is None and time.monotonic() < deadline, log.read_text()
-            time.sleep(0.1)
-        yield Board(started[1], logdir)
-    finally:
-        process.terminate()
-        process.wait()
 
 
 @pytest.fixture(scope="session")
