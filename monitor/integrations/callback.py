@@ -15,8 +15,8 @@ from torch import Tensor
 
 from monitor.config import ConfigSource
 from monitor.messages import InputError, logger, warn
-from monitor.pytorch.backward import engine
 from monitor.pytorch.hooks import shield
+from monitor.pytorch.private import engine
 from monitor.pytorch.wrapped import Wrapped
 from monitor.recording.journal import Journal
 from monitor.recording.responder import Extensions, TrainingStopped

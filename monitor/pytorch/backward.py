@@ -12,7 +12,7 @@ from monitor.pytorch.events import Forward
 from monitor.pytorch.hooks import shield
 from monitor.pytorch.measure import Scale, fetch_scalar
 from monitor.pytorch.nested import tensors_in
-from monitor.pytorch.private import engine, graph_task, next_node_number  # noqa: F401
+from monitor.pytorch.private import engine, graph_task
 from monitor.recording.recorder import Recorder
 
 

@@ -10,6 +10,7 @@ from monitor.pytorch.dump.seeding import seed_all
 from monitor.pytorch.dump.tensors import TorchTensors
 from monitor.pytorch.dump.tracer import Tracer
 from monitor.pytorch.parts import check_models
+from monitor.pytorch.private import DUMPS, why_off
 from monitor.pytorch.process import group_rank, own_rank
 
 __all__ = [
@@ -23,9 +24,14 @@ __all__ = [
     "open_tracer",
     "own_rank",
     "seed_all",
+    "why_no_dumps",
 ]
 
 Tensors = TorchTensors
+
+
+def why_no_dumps() -> str | None:
+    return why_off(DUMPS)
 
 
 def open_tracer(collector: Collector, tensors: TorchTensors, stacks: Stacks, step_directory: Path) -> Tracer:

@@ -8,7 +8,6 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active, _get_tracing_state
 from torch.compiler import is_compiling
 
 from monitor.dumping import context
@@ -16,9 +15,9 @@ from monitor.dumping.collector import Call, Collector
 from monitor.dumping.gradients import BackwardEntries
 from monitor.dumping.stacks import Stacks
 from monitor.dumping.watch import Watch
-from monitor.pytorch.backward import engine
 from monitor.pytorch.dump.tensors import TorchTensors
 from monitor.pytorch.hooks import Hook, shield, tensor_hook
+from monitor.pytorch.private import engine, in_functorch, tracing_state
 
 
 class Context(context.Context):
@@ -41,7 +40,7 @@ class Context(context.Context):
             and self.in_token_range
             and (Context.alone or self) is self
             and self.collector.is_open
-            and not (_get_tracing_state() or _are_functorch_transforms_active())
+            and not (tracing_state() or in_functorch())
         )
 
     def shield(self, callback: Callable[..., object]) -> Hook:

@@ -17,6 +17,7 @@ from monitor.pytorch.dump.context import Context
 from monitor.pytorch.dump.operators import Operators
 from monitor.pytorch.modes import Mode, put_modes, take_modes
 from monitor.pytorch.nested import tensors_in
+from monitor.pytorch.private import SCRIPT_TYPES
 
 _PLAIN = {Tensor, torch.nn.Parameter}
 _redispatch = getattr(torch.overrides, "redispatch_function", None)
@@ -43,7 +44,7 @@ class Interception(Mode):
     def attach(self) -> None:
         drop_stale_modes()
         self.join_stack()
-        self._patches = [Patch(kind, "__call__", self._script_call(kind.__call__)) for kind in _SCRIPT_TYPES]
+        self._patches = [Patch(kind, "__call__", self._script_call(kind.__call__)) for kind in SCRIPT_TYPES]
 
     def detach(self) -> None:
         self.end_opaque()
@@ -133,9 +134,6 @@ class Interception(Mode):
             return self.run(api, lambda *args, **kwargs: opaque(script, *args, **kwargs), args, kwargs)
 
         return call
-
-
-_SCRIPT_TYPES: tuple[Any, ...] = (torch._C.ScriptFunction, torch._C.ScriptMethod)
 
 
 def _script_name(script: Any) -> str:

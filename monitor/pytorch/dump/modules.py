@@ -13,7 +13,6 @@ import torch
 from torch import nn
 
 from monitor.dumping.collector import Call
-from monitor.pytorch.backward import next_node_number
 from monitor.pytorch.dump.call_sites import caller_of
 from monitor.pytorch.dump.calls import as_outputs
 from monitor.pytorch.dump.context import Context
@@ -21,6 +20,7 @@ from monitor.pytorch.dump.routes import Edges, input_edges, module_route, passed
 from monitor.pytorch.fast_path import LiftedHooks, may_take_fast_path
 from monitor.pytorch.hooks import ModuleHooks
 from monitor.pytorch.nested import tensors_in
+from monitor.pytorch.private import next_node_number
 
 
 @dataclass(slots=True, eq=False)
