@@ -31,7 +31,8 @@ class Online(Calls):
     queue_mb: Annotated[float, Field(gt=0, le=1e6)] = 512
     """What one process may hold for sending. A larger call waits until it has the queue to itself."""
     wait_seconds: Annotated[float, Field(ge=0, le=86400)] = 15
-    """How long training, and its exit, waits for a checker that takes nothing. 0: it never waits."""
+    """How long training waits for a checker that gives no sign of life; 20 times as long for one that is busy. With 0,
+    only its exit waits."""
     white_list: Names = []
     """Only these APIs are sent, by bare name, such as `conv2d`."""
     black_list: Names = []

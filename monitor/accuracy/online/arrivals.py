@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator
-from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
@@ -16,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 from pydantic import BaseModel
 
-from monitor.accuracy.online.inbox import PULSE, parcel_numbers, parcel_path
+from monitor.accuracy.online.inbox import parcel_numbers, parcel_path, pulse_in
 from monitor.accuracy.online.parcel import (
     FORMAT_VERSION,
     Manifest,
@@ -71,16 +70,14 @@ class Arrivals:
         self._forwards: dict[tuple[int, EntryName], tuple[int, int]] = {}
         """By round and name: the parcel, and the place in it."""
         self._manifest = lru_cache(4)(read_manifest)
-        self._heard_at, self._pulse = time.monotonic(), b""
+        self._heard_at, self._pulse = time.monotonic(), ""
         for number in parcel_numbers(directory, "held"):
             self._put_away(number, parcel_path(directory, number, "held"))
 
     @property
     def silent_seconds(self) -> float:
-        """By our own clock, since a file server's may differ."""
-        with suppress(OSError), (self.directory / PULSE).open("rb") as file:
-            if (pulse := file.read(64)) != self._pulse:
-                self._heard_at, self._pulse = time.monotonic(), pulse
+        if (pulse := pulse_in(self.directory)) != self._pulse:
+            self._heard_at, self._pulse = time.monotonic(), pulse
         return time.monotonic() - self._heard_at
 
     def next_number(self) -> int | None:

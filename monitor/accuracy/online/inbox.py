@@ -29,8 +29,8 @@ WINDOW_PARCELS = 1024
 """What the checker may be behind one sender, before that has to wait."""
 DISK_RESERVE_BYTES = 2**28
 """Left free for the results."""
-PULSE = "pulse"
 
+_PULSE = "pulse"
 _HEAD = struct.Struct("<H16sQQQ")
 _SENDER = re.compile(r"sender-[0-9a-f]{32}")
 _PARCEL = re.compile(r"([0-9]{1,20})\.(part|new|held)")
@@ -67,15 +67,17 @@ class Answer(NamedTuple):
     """Bytes of the parcel that are stored."""
     problem: str = ""
     """Why nothing was taken this time."""
+    pulse: str = ""
+    """Where the checker is behind: text that changes while it lives."""
 
     def encode(self) -> bytes:
-        return json.dumps({"have": self.have, "problem": self.problem[:500]}).encode()
+        return json.dumps({"have": self.have, "problem": self.problem[:500], "pulse": self.pulse}).encode()
 
     @classmethod
     def decode(cls, data: bytes) -> Answer:
         with suppress(ValueError, KeyError, TypeError, OverflowError, RecursionError):
             content = json.loads(data)
-            return cls(max(int(content["have"]), 0), str(content["problem"])[:500])
+            return cls(max(int(content["have"]), 0), str(content["problem"])[:500], str(content["pulse"]))
         return cls(problem="what answers is no checker")
 
 
@@ -102,8 +104,7 @@ class Inbox:
 
     def _put(self, directory: Path, request: Request) -> Answer:
         if not request.size:
-            with suppress(FileNotFoundError), open(directory / PULSE, "wb", opener=_not_through_links) as pulse:
-                pulse.write(uuid.uuid4().bytes)
+            beat(directory)
             return Answer()
         part = parcel_path(directory, request.number, "part")
         # In the order in which the checker renames them.
@@ -112,18 +113,30 @@ class Inbox:
         if not request.offset:
             directory.mkdir(parents=True, exist_ok=True)
             if _is_behind(directory):
-                return Answer(problem="it has not read what was sent before")
+                return Answer(problem="it has not read what was sent before", pulse=pulse_in(self.root))
             if shutil.disk_usage(directory).free < request.size + DISK_RESERVE_BYTES:
                 return Answer(problem=f"the disk of {self.root} is nearly full")
         elif not part.exists():
             return Answer(0)
-        with open(part, "ab", opener=_not_through_links) as file:
+        with open(part, "ab", opener=_open_plainly) as file:
             if file.tell() == request.offset:
                 file.write(request.chunk)
             have = file.tell()
         if have >= request.size:
             part.replace(part.with_suffix(".new"))
         return Answer(have)
+
+
+def beat(directory: Path) -> None:
+    """Shows that the directory's owner lives. Its content changes, since clocks of several machines differ."""
+    with suppress(OSError), open(_open_plainly(directory / _PULSE, os.O_WRONLY | os.O_CREAT), "wb") as file:
+        file.write(uuid.uuid4().bytes)
+
+
+def pulse_in(directory: Path) -> str:
+    with suppress(OSError), open(directory / _PULSE, "rb", opener=_open_plainly) as file:
+        return (file.read(16) or b"").hex()
+    return ""
 
 
 def parcel_path(directory: Path, number: int, state: str) -> Path:
@@ -143,5 +156,6 @@ def _is_behind(directory: Path) -> bool:
     return len(numbers) >= WINDOW_PARCELS or size >= WINDOW_BYTES
 
 
-def _not_through_links(path: str, flags: int) -> int:
-    return os.open(path, flags | os.O_NOFOLLOW, 0o666)
+def _open_plainly(path: str | Path, flags: int) -> int:
+    """Follows no link, and waits on no pipe."""
+    return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o666)

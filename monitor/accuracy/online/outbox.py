@@ -1,11 +1,13 @@
 """The queue between training and the checker, bounded in bytes, and the thread that empties it.
 
-Training waits for room while the checker makes progress. When that has taken nothing for `wait_seconds`, calls that
-do not fit are counted and left out, with no more waiting, until it takes something again.
+Training waits for room while the checker makes progress. When that has given no sign for `wait_seconds`, or has taken
+nothing for `BUSY_FACTOR` times as long, calls that do not fit are counted and left out, with no more waiting, until it
+is back.
 """
 
 from __future__ import annotations
 
+import math
 import os
 import socket
 import threading
@@ -29,6 +31,9 @@ PARCEL_BYTES = 4 * 2**20
 GATHER_SECONDS = 0.1
 """Small calls travel together."""
 PULSE_SECONDS = 2.0
+BUSY_FACTOR = 20
+"""One large call can take the checker minutes."""
+_LEAST_EXIT_SECONDS = 2.0
 _RETRY_SECONDS = (0.02, 0.5)
 _START_SECONDS = 60
 """For the courier's imports, on a busy machine with a slow file system."""
@@ -55,8 +60,8 @@ class Outbox:
         self._unsent: Counter[str] = Counter()
         self._sent: Counter[str] = Counter()
         """These three count entries by direction."""
-        self._gives_up_at: float | None = time.monotonic() + (self._patience and _START_SECONDS)
-        """None while no parcel is on its way."""
+        self._taken_at = self._heard_at = time.monotonic() + _START_SECONDS
+        """When the checker last took something, and last showed that it lives. Infinite while it is not asked."""
         self._problem = ""
         self._is_hurried = self._is_closing = self._has_ended = self._told = False
         self._courier = Courier(link)
@@ -66,7 +71,7 @@ class Outbox:
     def make_room(self, size: int) -> bool:
         """Waits until `size` more bytes fit, or have the queue to themselves. False if the checker takes nothing."""
         with self._changed:
-            if self._wait_until(lambda: not self._queued_bytes or self._queued_bytes + size <= self._limit):
+            if self._wait_until(lambda: self._queued_bytes <= max(self._limit - size, 0), self._patience):
                 return self.is_open and not self._has_ended
             if not self._told:
                 self._told = True
@@ -96,7 +101,7 @@ class Outbox:
         try:
             with self._changed:
                 self._is_closing = True
-                self._wait_until(lambda: self._has_ended)
+                self._wait_until(lambda: self._has_ended, max(self._patience, _LEAST_EXIT_SECONDS))
         finally:
             with self._changed:
                 self.is_open = False
@@ -108,14 +113,14 @@ class Outbox:
         self.is_open = False
         self._courier.let_go()
 
-    def _wait_until(self, is_done: Callable[[], bool]) -> bool:
+    def _wait_until(self, is_done: Callable[[], bool], patience: float) -> bool:
         while not is_done():
-            left = self._patience if self._gives_up_at is None else self._gives_up_at - time.monotonic()
-            if left <= 0 or self._has_ended:
+            left = min(self._heard_at + patience, self._taken_at + BUSY_FACTOR * patience) - time.monotonic()
+            if left <= 0 or not patience or self._has_ended:
                 return False
             self._is_hurried = True
             self._changed.notify_all()
-            self._changed.wait(min(left, 1))
+            self._changed.wait(min(left, _RETRY_SECONDS[1]))
         return True
 
     def _why(self) -> str:
@@ -155,9 +160,9 @@ class Outbox:
     def _take(self, told: Standing) -> tuple[Standing, list[Item]] | None:
         """None where there was nothing new to say for a while."""
         with self._changed:
-            self._gives_up_at = None
+            self._taken_at = self._heard_at = math.inf
             if not self._changed.wait_for(lambda: self._queue or self._standing() != told, PULSE_SECONDS):
-                self._gives_up_at = time.monotonic() + self._patience
+                self._start_clock()
                 return None
             self._changed.wait_for(
                 lambda: self._is_hurried or self._is_closing or self._queued_bytes >= PARCEL_BYTES, GATHER_SECONDS
@@ -186,19 +191,23 @@ class Outbox:
         entries, size = [item.entry for item in items], sum(item.size for item in items)
         parcel = memoryview(pack(standing, entries, {key: value for i in items for key, value in i.tensors.items()}))
         items.clear()
-        offset, furthest, pause = 0, 0, _RETRY_SECONDS[0]
-        self._made_progress()
-        while offset < len(parcel):
+        offset, furthest, pause, last_pulse = 0, 0, _RETRY_SECONDS[0], ""
+        self._start_clock()
+        while offset < len(parcel) and self.is_open:
             # After a refusal, an empty chunk asks whether it is worth sending one.
             chunk = parcel[offset : offset + (0 if self._problem else CHUNK_BYTES)]
-            have, self._problem = self._courier.ask(Request(self._id, number, len(parcel), offset, chunk))
+            have, self._problem, pulse = self._courier.ask(Request(self._id, number, len(parcel), offset, chunk))
+            if pulse and pulse != last_pulse:
+                self._heard_at, last_pulse = time.monotonic(), pulse
             if self._problem or (chunk and have <= offset):
                 time.sleep(pause)
                 pause = min(2 * pause, _RETRY_SECONDS[1])
             offset = offset if self._problem else have
             if offset > furthest:
                 furthest, pause = offset, _RETRY_SECONDS[0]
-                self._made_progress()
+                self._start_clock()
+        if offset < len(parcel):
+            return
         with self._changed:
             directions = Counter(_direction(entry.name) for entry in entries)
             self._unacknowledged -= directions
@@ -206,9 +215,8 @@ class Outbox:
             self._queued_bytes -= size
             self._changed.notify_all()
 
-    def _made_progress(self) -> None:
-        with self._changed:
-            self._gives_up_at = time.monotonic() + self._patience
+    def _start_clock(self) -> None:
+        self._taken_at = self._heard_at = time.monotonic()
 
 
 def _direction(name: str) -> str:
