@@ -34,7 +34,7 @@ class Online(Calls):
     """How long training waits for a checker that gives no sign of life; 20 times as long for one that is busy. With 0,
     only its exit waits."""
     white_list: Names = []
-    """Only these APIs are sent, by bare name, such as `conv2d`."""
+    """Only these APIs are sent, named as for `trainermon check --allow`, such as `conv2d`."""
     black_list: Names = []
     """These APIs are not sent, even if they are in `white_list`."""
     is_online: bool = False

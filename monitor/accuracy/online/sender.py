@@ -11,6 +11,7 @@ from typing import Any
 from monitor.accuracy.online.link import link_of
 from monitor.accuracy.online.outbox import Item, Outbox
 from monitor.accuracy.online.parcel import MAX_ENTRY_BYTES, MAX_PARCEL_BYTES, SentEntry, forward_call
+from monitor.accuracy.options import Options
 from monitor.config.dump_settings import Calls, DumpSettings
 from monitor.config.online_settings import Online, sender_settings
 from monitor.dumping.disk import Budget
@@ -30,8 +31,9 @@ class Sender:
     """One debugger's connection. It starts with the first chosen step."""
 
     def __init__(self, settings: DumpSettings, online: Online) -> None:
-        self.online = online
+        self.lists = Options(allow=tuple(online.white_list), deny=tuple(online.black_list))
         self.told: set[str] = set()
+        self._online = online
         self._link = link_of(online, "client")
         if not (online.wants("forward") and online.wants("input") and online.wants("output")):
             raise InputError(
@@ -52,7 +54,7 @@ class Sender:
     def output(self, step: int, rank: int, tensors: Tensors) -> Output:
         if self._outbox is None or not self._outbox.is_open:
             try:
-                self._outbox = Outbox(self._link, self.online, rank)
+                self._outbox = Outbox(self._link, self._online, rank)
             except (OSError, RuntimeError) as error:
                 self.warn_once("start", f"Step {step} is not sent, since the sender cannot start: {error}.")
                 closed = Output(None, self.settings, tensors, Budget(0), self.told)
@@ -135,9 +137,8 @@ class _SentStep(Output):
         super().close()
 
     def _wants(self, name: EntryName) -> bool:
-        online, api = self._sender.online, name.subject
-        is_listed = api not in online.black_list and (api in online.white_list or not online.white_list)
-        return is_listed and not name.is_module and name.direction in ("forward", "backward")
+        is_api = not name.is_module and name.direction in ("forward", "backward")
+        return is_api and self._sender.lists.wants(str(name))
 
     def _may_have_backward(self, text: str) -> bool:
         """A framework that does not mark its tensors may have a backward for any call."""
