@@ -6,12 +6,12 @@ import argparse
 import contextlib
 import io
 import statistics
+import subprocess
 import tempfile
 import time
 from pathlib import Path
 
 import numpy as np
-from torch.utils.tensorboard import SummaryWriter
 
 from dumps_to_tb import csv2tensorboard_by_step
 from monitor.records.csv_writer import CsvFiles
@@ -21,6 +21,13 @@ from monitor.records.table import Table, object_column
 
 KINDS = ("grad_reduced", "param_updated", "exp_avg", "exp_avg_sq")
 LOOP_STEPS = 4
+_MSPROBE = """
+import sys, time
+from msprobe.pytorch.monitor.csv2tb import csv2tensorboard_by_step
+start = time.perf_counter()
+csv2tensorboard_by_step(sys.argv[1], output_dirpath=sys.argv[2])
+print(time.perf_counter() - start)
+"""
 
 
 def write_run(root: Path, names: list[str], steps: int) -> None:
@@ -37,8 +44,27 @@ def write_run(root: Path, names: list[str], steps: int) -> None:
     (next(root.iterdir()) / "incidents.json").write_text('{"format_version": 1, "incidents": []}')
 
 
+def msprobe_seconds(python: Path, run: Path, output: Path) -> float:
+    """Of its converter in another environment, without its imports."""
+    done = subprocess.run([python, "-c", _MSPROBE, run, output], capture_output=True, text=True, check=True)
+    return float(done.stdout.split()[-1])
+
+
+def own_seconds(run: Path, output: Path, processes: int = 1) -> float:
+    start = time.perf_counter()
+    with contextlib.redirect_stderr(io.StringIO()):
+        csv2tensorboard_by_step(run, process_num=processes, data_type_list=list(KINDS), output_dirpath=output)
+    return time.perf_counter() - start
+
+
+def layer_names(count: int) -> list[str]:
+    return [f"decoder.layers.{row // 8}.mlp.fc{row % 8}.weight" for row in range(count)]
+
+
 def loop_rate(directory: Path, names: list[str]) -> float:
     """The loop is given its numbers; it reads no CSV."""
+    from torch.utils.tensorboard import SummaryWriter
+
     tags = [f"vp0:{name}/{op}" for name in names for op in TENSOR_OPS]
     start = time.perf_counter()
     with SummaryWriter(str(directory)) as writer:
@@ -55,17 +81,14 @@ def main() -> None:
     parser.add_argument("--processes", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
-    names = [f"decoder.layers.{row // 8}.mlp.fc{row % 8}.weight" for row in range(arguments.rows)]
+    names = layer_names(arguments.rows)
     points = len(KINDS) * len(TENSOR_OPS) * arguments.rows * arguments.steps
     ours, loop = [], []
     with tempfile.TemporaryDirectory() as scratch:
         run, output = Path(scratch, "run"), Path(scratch, "events")
         write_run(run, names, arguments.steps)
         for _ in range(arguments.rounds):
-            start = time.perf_counter()
-            with contextlib.redirect_stderr(io.StringIO()):
-                csv2tensorboard_by_step(run, process_num=arguments.processes, output_dirpath=output)
-            ours.append(points / (time.perf_counter() - start))
+            ours.append(points / own_seconds(run, output, arguments.processes))
             loop.append(loop_rate(Path(scratch, "loop"), names))
     ratios = [a / b for a, b in zip(ours, loop, strict=True)]
     print(f"csv2tb, {points:,} points, {arguments.processes} process(es): {statistics.median(ours):,.0f} points/s")

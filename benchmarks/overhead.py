@@ -10,7 +10,7 @@ import tempfile
 import time
 
 import torch
-import transformers
+from comparison.models import gpt2_model
 
 from monitor import TrainerMon
 
@@ -20,19 +20,7 @@ WARM_UP = 3
 class Job:
     def __init__(self, output_dir=None):
         torch.manual_seed(0)
-        config = transformers.GPT2Config(
-            n_layer=4,
-            n_embd=256,
-            n_head=4,
-            vocab_size=4096,
-            n_positions=256,
-            resid_pdrop=0,
-            embd_pdrop=0,
-            attn_pdrop=0,
-            bos_token_id=0,
-            eos_token_id=0,
-        )
-        self.model = transformers.GPT2LMHeadModel(config).train()
+        self.model = gpt2_model().train()
         self.optimizer = torch.optim.AdamW(self.model.parameters())
         self.monitor = output_dir and TrainerMon({"output_dir": output_dir}).monitor(self.model, self.optimizer)
         self.seconds, self.losses = [], []
@@ -57,7 +45,6 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=150, help="timed steps; a multiple of 50 weighs features fairly")
     steps = parser.parse_args().steps
-    transformers.logging.set_verbosity_error()
     with tempfile.TemporaryDirectory() as output_dir:
         plain, again, monitored = jobs = Job(), Job(), Job(output_dir)
         orders = itertools.cycle(itertools.permutations(jobs))

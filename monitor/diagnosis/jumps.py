@@ -16,7 +16,7 @@ from monitor.records.table import Floats
 _CLEAR = 2.5
 """How many times a row's highest earlier size is a jump."""
 _MEASURES = {"actv": "rms", "actv_grad": "norm", "grad_unreduced": "norm", "grad_reduced": "norm", "update": "norm"}
-_ADVICE: dict[Phase, str] = {
+ADVICE: dict[Phase, str] = {
     "data": "Check this batch and its preprocessing.",
     "forward": "Check what changed in this module: its weights, its mode, or what it was fed.",
     "loss": "Check this batch and its labels; the activations were as usual.",
@@ -67,12 +67,12 @@ class Jumps(Remembers):
         rate = f", at a learning rate of {rows['lr'][row]:.3g}" if rows["lr"][row] > 0 else ""
         message = f"Its update was {ratio[row]:.2g} of the weight's norm{usual}{rate}."
         found = rows.anomaly(row, "norm", rows.table.name[row], message, "update")
-        return replace(found, advice=_ADVICE["update"], step=step.number)
+        return replace(found, advice=ADVICE["update"], step=step.number)
 
     def first(self, step: Step, loss_rose: bool) -> Anomaly:
         found = self._forward(step) or (None if loss_rose else self._backward(step)) or _in_loss(step, loss_rose)
         micro_step = _heaviest_micro_step(step) if found.micro_step is None else found.micro_step
-        advice = _WHEN_THINNED if step.is_thinned and found.phase == "loss" else _ADVICE[found.phase]
+        advice = _WHEN_THINNED if step.is_thinned and found.phase == "loss" else ADVICE[found.phase]
         return replace(found, advice=advice, step=step.number, micro_step=micro_step)
 
     def _forward(self, step: Step) -> Anomaly | None:

@@ -15,11 +15,12 @@ import numpy as np
 
 from monitor.diagnosis.anomaly import Anomaly, Cause, recast
 from monitor.diagnosis.baselines import Series
-from monitor.diagnosis.jumps import Jumps
+from monitor.diagnosis.jumps import ADVICE, Jumps
 from monitor.diagnosis.memory import padded
 from monitor.diagnosis.rule import SHOCKS, Factor, Options, Rule
 from monitor.diagnosis.step import Step, total
 from monitor.diagnosis.values import plain
+from monitor.records.thinning import THINNED
 
 _LEAD_STEPS = 10
 """How long after an oversized update a spike is put down to it."""
@@ -55,6 +56,7 @@ class Spike(Rule[SpikeOptions]):
         "_echo",
         "_lead_is_faint",
         "_scalar_is_norm",
+        "_highest_rate",
     )
 
     def __init__(self, options: SpikeOptions) -> None:
@@ -64,7 +66,7 @@ class Spike(Rule[SpikeOptions]):
         """The first sign of what may become a spike."""
         self._trained = np.zeros(0)
         self._signed = self._turns = False
-        self._rate = self._batch_size = self._echo = 0.0
+        self._rate = self._highest_rate = self._batch_size = self._echo = 0.0
         self._lead_is_faint = False
         self._scalar_is_norm = False
         """Whether `grad_norm` can stand in for the rows that a thinned step lacks."""
@@ -91,6 +93,7 @@ class Spike(Rule[SpikeOptions]):
             self._scalar_is_norm = math.isclose(step.gradient_norm, step.scalar("grad_norm") or 0, rel_tol=0.01)
         self._follow_lead(step)
         self._rate = step.scalar("lr") or 0.0
+        self._highest_rate = max(self._highest_rate, self._rate)
         self._echo = 0.85 * self._extra_noise(step)
         if step.batch_size > 0:
             self._batch_size += (step.batch_size - self._batch_size) * (0.1 if self._batch_size else 1)
@@ -207,6 +210,10 @@ class Spike(Rule[SpikeOptions]):
             found = self._jumps.in_update(step)
             if found and (step.scalar("lr") or 0) > 3 * self._rate > 0:
                 found.evidence["lr_before"] = self._rate
+        elif step.is_thinned and (rate := step.scalar("lr") or 0) > _UPDATE_JUMP * self._highest_rate > 0:
+            evidence = {"kind": "scalars", "row": "lr", "value": rate, "lr_before": self._rate, THINNED: True}
+            message = f"The learning rate rose from {self._rate:.3g} to {rate:.3g}."
+            found = Anomaly("", message, "update", advice=ADVICE["update"], evidence=evidence, step=step.number)
         self._lead = plain(vars(found)) if found else None
 
     def _starts_too_fast(self, step: Step) -> bool:
