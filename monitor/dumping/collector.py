@@ -176,6 +176,17 @@ class Collector:
         else:
             self._write(call)
 
+    def end_raised(self, call: Call, error: type[BaseException]) -> None:
+        if call.content is not None:
+            call.content.update(output="[]", raised=json.dumps(error.__name__))
+        self.end(call)
+
+    def end_unawaited(self, call: Call) -> None:
+        self.read(call, "output", [])
+        self.end(call)
+        if call.kept:
+            self.output.gap("wait", f"{call.name} has no output: stop() came before wait().")
+
     def flush(self, *, wait: bool) -> None:
         """Without `wait`, entries whose numbers are still on a device stay for a later call."""
         waiting = self._waiting

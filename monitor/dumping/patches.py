@@ -17,17 +17,33 @@ class Patch:
         self._original = vars(owner).get(name, _ABSENT)
         unbound = inspect.isclass(owner) and isinstance(inspect.getattr_static(owner, name), staticmethod | classmethod)
         self._replacement: Any = staticmethod(replacement) if unbound else replacement
+        self._is_lifted = False
         setattr(owner, name, self._replacement)
 
     def remove(self) -> None:
         """One that something else has wrapped since stays, until that is removed too."""
+        self.put_back()
         _removed.append(self)
         while top := next((patch for patch in _removed if patch._is_on_top()), None):
             _removed.remove(top)
-            if top._original is _ABSENT:
-                delattr(top._owner, top._name)
-            else:
-                setattr(top._owner, top._name, top._original)
+            top._restore()
+
+    def lift(self) -> None:
+        """Until `put_back`. One that something else has wrapped since stays."""
+        self._is_lifted = self._is_on_top()
+        if self._is_lifted:
+            self._restore()
+
+    def put_back(self) -> None:
+        if self._is_lifted:
+            self._is_lifted = False
+            setattr(self._owner, self._name, self._replacement)
+
+    def _restore(self) -> None:
+        if self._original is _ABSENT:
+            delattr(self._owner, self._name)
+        else:
+            setattr(self._owner, self._name, self._original)
 
     def _is_on_top(self) -> bool:
         return vars(self._owner).get(self._name) is self._replacement

@@ -13,6 +13,7 @@ import torch
 import torch.distributed
 from torch import Tensor
 
+from monitor.dumping.risks import leaves_unwritten, risk_of
 from monitor.pytorch.private import OpOverload, OpOverloadPacket
 
 
@@ -41,7 +42,6 @@ class Api:
     operator: str | None = None
     """Its label where it was spelt as an operator."""
     risk: int = 2
-    """0 is kept at the risk level ALL only, 1 also at FOCUS, 2 always."""
     parameters: tuple[str, ...] = ()
     """Of a function written in Python, those that may be given by position."""
     defaults: dict[str, Any] = field(default_factory=dict)
@@ -61,21 +61,10 @@ _IGNORED = _words(
 )
 _IGNORED_NAMESPACES = ("profiler", "prim")
 _EXPOSING = _words("data_ptr numpy untyped_storage storage _typed_storage __array__ __dlpack__")
-_UNWRITTEN = _words("empty empty_like empty_strided empty_permuted new_empty new_empty_strided resize_ resize_as_")
 _NPU_IGNORED = _words("get_npu_format get_storage_size npu_change_data_ptr")
 _NPU_UNWRITTEN = _words("empty_with_format unsafe_empty_with_format empty_with_swapped_memory npu_alloc_float_status")
 _WRITE_UNANNOUNCED = ("batch_norm", "instance_norm", "rrelu", "fake_quant", "embedding")
 """They update statistics or weights, and their names do not say so."""
-_SHAPING = _UNWRITTEN | _words(
-    """view view_as reshape reshape_as permute transpose t squeeze unsqueeze flatten unflatten expand expand_as
-    broadcast_to contiguous detach clone chunk split split_with_sizes unbind narrow select slice __getitem__ movedim
-    swapaxes as_strided _unsafe_view cpu cuda npu pin_memory to type type_as float double zeros ones full zeros_like
-    ones_like full_like new_zeros new_ones new_full arange tensor as_tensor"""
-)
-_SELECTING = _words(
-    """eq ne lt le gt ge __eq__ __ne__ __and__ __or__ __xor__ __invert__ logical_and logical_or logical_not all any
-    isnan isinf isfinite cat stack repeat tile flip roll tril triu where argmax argmin argsort nonzero copy_ zero_"""
-)
 _IN_PLACE_OPERATORS = _words(
     "__setitem__ __ipow__ __ifloordiv__ __iand__ __ior__ __ixor__ __ilshift__ __irshift__ __idiv__ __imod__"
 )
@@ -107,7 +96,14 @@ def api_of(func: Any) -> Api | None:
         return Api(f"{prefix}.{name}", Role.COLLECTIVE, Writes.ANY, parameters=parameters, defaults=defaults)
     operator = f"Tensor.{_OPERATORS[name]}" if prefix == "Tensor" and name in _OPERATORS else None
     return Api(
-        f"{prefix}.{name}", Role.CALL, _writes(name), name in _UNWRITTEN, operator, _risk(name), parameters, defaults
+        f"{prefix}.{name}",
+        Role.CALL,
+        _writes(name),
+        leaves_unwritten(name),
+        operator,
+        risk_of(name),
+        parameters,
+        defaults,
     )
 
 
@@ -117,7 +113,7 @@ def _operator(packet: OpOverloadPacket) -> Api | None:
         return None
     label = f"{_PREFIXES.get(namespace, namespace)}.{name}"
     if namespace == "aten":
-        return Api(label, writes=_writes(name), unread_output=name in _UNWRITTEN, risk=_risk(name))
+        return Api(label, writes=_writes(name), unread_output=leaves_unwritten(name), risk=risk_of(name))
     if namespace == "npu":
         return None if name in _NPU_IGNORED else Api(label, writes=Writes.ANY, unread_output=name in _NPU_UNWRITTEN)
     # A functional collective's result is on its way until `wait_tensor`.
@@ -130,10 +126,6 @@ def _writes(name: str) -> Writes:
     if name.endswith("_") and not name.endswith("__"):
         return Writes.ANY if name.startswith("_") and not name.startswith("_foreach") else Writes.FIRST
     return Writes.ANY if any(part in name for part in _WRITE_UNANNOUNCED) else Writes.NOTHING
-
-
-def _risk(name: str) -> int:
-    return 0 if name in _SHAPING else 1 if name in _SELECTING else 2
 
 
 def _signature(func: Any) -> tuple[tuple[str, ...], dict[str, Any]]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ import torch
 from torch import Tensor
 
 from monitor.dumping.collector import Call
+from monitor.dumping.risks import LEAST_RISK
 from monitor.pytorch.dump.apis import Api, Writes
 from monitor.pytorch.dump.call_sites import arguments_at, caller_of, label_at
 from monitor.pytorch.dump.context import Context
@@ -23,7 +23,6 @@ from monitor.pytorch.hooks import Hook
 from monitor.pytorch.nested import tensors_in
 from monitor.pytorch.private import next_node_number
 
-_LEAST_RISK = {"ALL": 0, "FOCUS": 1, "CORE": 2}
 _SEQUENCES = (tuple, list)
 _CASTS = ("Tensor.to", "Tensor.type", "Tensor.type_as")
 
@@ -54,7 +53,7 @@ class ApiCalls:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._collector = context.collector
-        self._least_risk = _LEAST_RISK[context.collector.settings.risk_level]
+        self._least_risk = LEAST_RISK[context.collector.settings.risk_level]
         self._before, self._after, self._raised = map(context.guard, (self.begin, self._end, self.end_raised))
         self._watch = context.watch and (context.guard(context.watch.before), context.guard(context.watch.after))
 
@@ -93,10 +92,8 @@ class ApiCalls:
 
     def end_raised(self, running: Running, error: type[BaseException]) -> None:
         self._context.tensors.memo.forget(running.written())
-        if (call := running.call) is not None:
-            if call.content is not None:
-                call.content.update(output="[]", raised=json.dumps(error.__name__))
-            self._collector.end(call)
+        if running.call is not None:
+            self._collector.end_raised(running.call, error)
 
     def _end(self, running: Running, result: Any) -> None:
         api, call, collector = running.api, running.call, self._collector

@@ -56,10 +56,7 @@ class Collectives:
         """We never wait ourselves: a second `wait` on a send or a receive hangs."""
         while self._transfers:
             if call := self._transfers.pop(0).running.call:
-                self._context.collector.read(call, "output", [])
-                self._context.collector.end(call)
-                if call.kept:
-                    self._context.collector.output.gap("wait", f"{call.name} has no output: stop() came before wait().")
+                self._context.collector.end_unawaited(call)
 
     def detach(self) -> None:
         patch, self._patch = self._patch, None

@@ -1,0 +1,66 @@
+"""The end of a collective's entry. An asynchronous one's result is read when the `wait` of its handle returns."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from mindspore import Tensor
+
+from monitor.dumping.collector import Call
+from monitor.dumping.patches import Patch
+from monitor.mindspore.dump.cells import tensors_in
+from monitor.mindspore.dump.context import Context
+
+
+@dataclass(eq=False)
+class _Transfer:
+    call: Call
+    outputs: list[Any]
+    handles: list[Any]
+
+
+class Transfers:
+    def __init__(self, context: Context) -> None:
+        self._collector = context.collector
+        self._open: list[_Transfer] = []
+        self._patches: dict[type, Patch] = {}
+        self._after_wait = context.guard(self._waited)
+
+    def returned(self, call: Call, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        """Some return their result, with or without a handle. The others write to their arguments."""
+        returned = list(result) if isinstance(result, tuple | list) else [result]
+        handles = [one for one in returned if not isinstance(one, Tensor) and hasattr(type(one), "wait")]
+        written = [*args, *(value for value in kwargs.values() if tensors_in(value))]
+        self._open.append(_Transfer(call, returned if tensors_in(returned) else written, handles))
+        for kind in set(map(type, handles)) - set(self._patches):
+            self._watch_waits(kind)
+        self._waited(None)
+
+    def finish(self) -> None:
+        """We never wait ourselves: the other rank may not have sent yet."""
+        while self._open:
+            self._collector.end_unawaited(self._open.pop(0).call)
+
+    def release(self) -> None:
+        while self._patches:
+            self._patches.popitem()[1].remove()
+
+    def _watch_waits(self, kind: Any) -> None:
+        real_wait, after_wait = kind.wait, self._after_wait
+
+        def wait(handle: Any, *args: Any, **kwargs: Any) -> Any:
+            result = real_wait(handle, *args, **kwargs)
+            after_wait(handle)
+            return result
+
+        self._patches[kind] = Patch(kind, "wait", wait)
+
+    def _waited(self, handle: Any) -> None:
+        for transfer in list(self._open):
+            transfer.handles = [own for own in transfer.handles if own is not handle]
+            if not transfer.handles:
+                self._open.remove(transfer)
+                if self._collector.filter.output:
+                    self._collector.read(transfer.call, "output", transfer.outputs)
+                self._collector.end(transfer.call)

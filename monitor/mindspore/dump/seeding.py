@@ -1,0 +1,59 @@
+"""Makes two runs comparable."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import Any
+
+import mindspore as ms
+from mindspore import mint, nn, ops
+
+from monitor.dumping.patches import Patch
+from monitor.dumping.seeding import NPU_ENVIRONMENT
+from monitor.mindspore.arrays import device_target
+
+_CELLS = ("Dropout", "Dropout1d", "Dropout2d", "Dropout3d")
+
+_patches: list[Patch] = []
+
+
+def seed_all(seed: int, deterministic: bool, rm_dropout: bool) -> None:
+    ms.set_seed(seed)
+    ms.manual_seed(seed)  # mint's generator
+    if deterministic != (ms.get_context("deterministic") == "ON"):
+        ms.set_deterministic(deterministic)
+    if device_target() == "Ascend":
+        os.environ.update(NPU_ENVIRONMENT)
+    while _patches:
+        _patches.pop().remove()
+    if rm_dropout:
+        _remove_dropout()
+
+
+def _remove_dropout() -> None:
+    """The stand-ins are plain enough to be compiled."""
+    cells = [getattr(space, name) for space in (nn, mint.nn) for name in _CELLS if hasattr(space, name)]
+    _patches.extend(Patch(cell, "construct", _construct) for cell in cells)
+    spaces = (ops, mint.nn.functional)
+    functions = {
+        id(getattr(space, name.lower())) for space in spaces for name in _CELLS if hasattr(space, name.lower())
+    }
+    for module in list(sys.modules.values()):
+        names = [name for name, value in list(getattr(module, "__dict__", {}).items()) if id(value) in functions]
+        _patches.extend(Patch(module, name, _dropout) for name in names)
+    for kind in (ops.Dropout, ops.Dropout2D, ops.Dropout3D):
+        _patches.append(Patch(kind, "__call__", _keeping_all(kind)))
+
+
+def _construct(self: Any, x: Any) -> Any:
+    return x
+
+
+def _dropout(input: Any, p: float = 0.5, training: bool = True, seed: Any = None, inplace: bool = False) -> Any:
+    return input
+
+
+def _keeping_all(kind: Any) -> Any:
+    call, keeps_all = kind.__call__, kind(keep_prob=1.0)
+    return lambda _primitive, *args: call(keeps_all, *args)
