@@ -239,6 +239,11 @@ class PrecisionDebugger:
         rank = adapter.own_rank() if rank_id is None else rank_id
         if not settings.covers(self._step, rank) or (overflow and overflow.left <= 0):
             return None
+        if reason := adapter.why_no_dumps():
+            if reason not in self._told:
+                self._told.add(reason)
+                logger.warning("Nothing is dumped: %s", reason)
+            return None
         self._overflow.start_step()
         tensors = adapter.Tensors(settings.calls.summary_mode)
         directory = step_directory(self._root, self._step, adapter.group_rank() if rank_id is None else rank_id)

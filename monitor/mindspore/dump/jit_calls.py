@@ -10,11 +10,6 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
-from mindspore._c_expression import GraphExecutor_, JitExecutor_
-from mindspore.graph import jit_trace
-from mindspore.graph._utils.pijit_context import PIJitCaptureContext
-from mindspore.graph.api import _JitExecutor
-
 from monitor.mindspore.dump.apis import api_named
 from monitor.mindspore.dump.compiled import CALLABLES, FUNCTIONS, HOOKS, Layer, hidden
 
@@ -32,9 +27,14 @@ _thread = _Thread()
 
 
 def replacements(observe: Observe) -> Iterator[Replacement]:
-    yield from _parsed(observe)
-    yield from _bytecode(observe)
-    yield from _traced(observe)
+    # Imported late, so that a MindSpore that keeps them elsewhere costs the dump and not the job.
+    from mindspore._c_expression import GraphExecutor_, JitExecutor_
+    from mindspore.graph import api, jit_trace
+    from mindspore.graph._utils import pijit_context
+
+    yield from _parsed(observe, api._JitExecutor)
+    yield from _bytecode(observe, pijit_context.PIJitCaptureContext)
+    yield from _traced(observe, jit_trace)
     for executor in (GraphExecutor_, JitExecutor_):
         yield executor, "compile", _unseen_by(executor.compile)
 
@@ -80,19 +80,19 @@ def _end(result: Any, error: BaseException | None) -> None:
         stack.__exit__(error and type(error), error, error and error.__traceback__)  # type: ignore[arg-type]
 
 
-def _parsed(observe: Observe) -> Iterator[Replacement]:
-    real_call = _JitExecutor.__call__
+def _parsed(observe: Observe, kind: Any) -> Iterator[Replacement]:
+    real_call = kind.__call__
 
     def call(executor: Any, /, *args: Any, **kwargs: Any) -> Any:
         with _one_call(observe, executor.fn, args, kwargs, FUNCTIONS) as results:
             results.append(real_call(executor, *args, **kwargs))
         return results[0]
 
-    yield _JitExecutor, "__call__", call
+    yield kind, "__call__", call
 
 
-def _bytecode(observe: Observe) -> Iterator[Replacement]:
-    real_enter, real_exit = PIJitCaptureContext.__enter__, PIJitCaptureContext.__exit__
+def _bytecode(observe: Observe, context: Any) -> Iterator[Replacement]:
+    real_enter, real_exit = context.__enter__, context.__exit__
 
     def enter(capture: Any) -> Any:
         given = sys._getframe(1).f_locals
@@ -106,11 +106,11 @@ def _bytecode(observe: Observe) -> Iterator[Replacement]:
         finally:
             _end(capture.ret, error)
 
-    yield PIJitCaptureContext, "__enter__", enter
-    yield PIJitCaptureContext, "__exit__", leave
+    yield context, "__enter__", enter
+    yield context, "__exit__", leave
 
 
-def _traced(observe: Observe) -> Iterator[Replacement]:
+def _traced(observe: Observe, jit_trace: Any) -> Iterator[Replacement]:
     real_begin, real_end = jit_trace._jit_trace_begin, jit_trace._jit_trace_end
 
     def begin(name: str, /, *args: Any, **kwargs: Any) -> Any:
