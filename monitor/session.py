@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import hashlib
+import importlib
 import time
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from monitor import pytorch
 from monitor.config import Settings
 from monitor.config.actions import check_actions
 from monitor.config.selection import select
 from monitor.config.watcher import ConfigWatcher, waits_for_switch
 from monitor.diagnosis.custom import rule_name
+from monitor.frameworks import framework_of
 from monitor.messages import InputError, warn
 from monitor.recording.agreement import Agreement
 from monitor.recording.exits import close_at_exit
@@ -53,27 +54,26 @@ class Session:
         state: Mapping[str, Any] | None,
     ) -> None:
         self._setup = setup
-        self._parts = pytorch.Parts.check(models, optimizers, scaler)
-        self._process = pytorch.describe_process(self._parts.inventory, setup.groups)
-        self._is_in_group = self._process.world_size > 1 and pytorch.job_store() is not None
+        adapter = self._adapter = importlib.import_module(f"monitor.{framework_of([*models, *optimizers])}")
+        self._parts = adapter.Parts.check(models, optimizers, scaler)
+        self._process = adapter.describe_process(self._parts.inventory, setup.groups)
+        self._is_in_group = self._process.world_size > 1 and adapter.job_store() is not None
         self._root = output_root(setup.settings)
         for message in self._check(setup.settings):
             warn(f"{message} It may belong to another pipeline stage.")
-        self._launch_id = pytorch.shared_launch_id()
+        self._launch_id = adapter.shared_launch_id(self._root)
         self._restarts = 0
         self._earlier_incidents: list[Incident] = []
         self._publisher: Publisher | None = None
         first_step = first_step if state is None else state["step"]
         waits = setup.watcher is not None and waits_for_switch()
         self._recorder = Recorder(setup.settings, self._process.rank, first_step, setup.grad_acc_steps, waits)
-        if setup.groups["pipeline"] is None or pytorch.size_of(setup.groups["pipeline"]) > 1:
+        if setup.groups["pipeline"] is None or adapter.size_of(setup.groups["pipeline"]) > 1:
             self._recorder.pipeline_stage = self._process.parallel.get("pipeline")
         self._recorder.is_distributed = self._process.world_size > 1
         self._join_agreement(setup.settings)
         self._open_launch(first_step, state)
-        self._attachment: pytorch.Attachment | None = pytorch.Attachment(
-            self._recorder, self._parts, setup.main_grad, self._reload
-        )
+        self._attachment: Any = adapter.Attachment(self._recorder, self._parts, setup.main_grad, self._reload)
         close_at_exit(self)
 
     def log(self, scalars: Mapping[str, Any]) -> None:
@@ -82,10 +82,12 @@ class Session:
                 self._attachment.log(name, value)
 
     def note(self, values: dict[str, Any]) -> None:
+        self._settle()
         self._recorder.note(values)
 
     @property
     def next_step(self) -> int:
+        self._settle()
         return self._recorder.next_step
 
     def measure(self, name: str, tensor: Any, ranks: Sequence[int]) -> None:
@@ -107,6 +109,7 @@ class Session:
             self._attachment.refresh()
 
     def incidents(self) -> list[Incident]:
+        self._settle()
         if self._publisher is None:
             return []
         self._publisher.publish(wait=True)
@@ -114,6 +117,7 @@ class Session:
         return sorted([*self._earlier_incidents, *found], key=lambda incident: incident.order)
 
     def latest(self) -> dict[str, list[dict[str, Any]]]:
+        self._settle()
         if self._publisher is None:
             return {}
         self._publisher.publish(wait=True)
@@ -121,6 +125,7 @@ class Session:
         return {kind: table.to_dicts() for kind, table in record.tables.items()} if record else {}
 
     def state(self) -> dict[str, Any]:
+        self._settle()
         publisher = self._publisher
         return {
             "run_id": publisher.run_id if publisher else self._setup.settings.run_id or self._launch_id,
@@ -130,6 +135,7 @@ class Session:
 
     def resume(self, state: Mapping[str, Any]) -> None:
         """Going back after steps were recorded starts a new launch, whose steps supersede those."""
+        self._settle()
         if self._attachment is None:
             return
         publisher = self._publisher
@@ -142,11 +148,12 @@ class Session:
             self._earlier_incidents = self.incidents()
             self._close_launch()
             self._launch_id = hashlib.sha256(self._launch_id.encode()).hexdigest()[:12]  # the same on every rank
-            self._open_launch(state["step"], state)
+            self._open_launch(state["step"], state, is_rollback=True)
         self._join_agreement(self._recorder.settings)
         self._attachment.restart()
 
     def flush(self) -> None:
+        self._settle()
         if self._publisher:
             self._publisher.flush()
 
@@ -167,16 +174,20 @@ class Session:
         self._setup = replace(self._setup, watcher=None)
         self._recorder.stop()
 
+    def _settle(self) -> None:
+        if self._attachment:
+            self._attachment.settle()
+
     def _run_id(self, state: Mapping[str, Any] | None) -> str:
         return self._setup.settings.run_id or (state and state["run_id"]) or ""
 
     def _join_agreement(self, settings: Settings) -> None:
         if self._is_in_group and (settings.stop_on or settings.skip_on):
             prefix = f"trainermon/{self._launch_id}/{self._restarts}"
-            self._recorder.agreement = Agreement(pytorch.job_store(), prefix, self._process.world_size)
+            self._recorder.agreement = Agreement(self._adapter.job_store(), prefix, self._process.world_size)
         self._restarts += 1
 
-    def _open_launch(self, step: int, state: Mapping[str, Any] | None) -> None:
+    def _open_launch(self, step: int, state: Mapping[str, Any] | None, *, is_rollback: bool = False) -> None:
         settings = self._recorder.settings
         self._publisher = None
         # An edit of the config may choose this rank later.
@@ -186,8 +197,10 @@ class Session:
             modules, shards = self._parts.inventory.modules, self._parts.inventory.shards
             description = Description(self._run_id(state), self._launch_id, time.time(), step, self._process)
             description = replace(description, config=config, modules=modules, shards=shards)
-            locate = pytorch.locate if self._is_in_group else None
-            self._publisher = Publisher(self._root, settings, description, self._setup.extensions, locate)
+            locate = self._adapter.locate if self._is_in_group else None
+            self._publisher = Publisher(
+                self._root, settings, description, self._setup.extensions, locate, is_rollback=is_rollback
+            )
             if state:
                 self._publisher.responder.diagnosis.load_state_dict(state["rules"])
             self._when_dropped = weakref.finalize(self, self._publisher.close_soon)
@@ -203,10 +216,7 @@ class Session:
         """Returns the unmatched targets that a rank, holding only part of a model, cannot judge."""
         custom = list(map(rule_name, self._setup.extensions.rules))
         check_actions(settings, custom, bool(self._parts.optimizers))
-        if settings.skip_on and self._process.world_size > 1 and not self._is_in_group:
-            raise InputError("skip_on needs the ranks to agree. Call init_process_group before monitor().")
-        if settings.skip_on and not self._parts.can_skip:
-            raise InputError("skip_on cannot leave out a step of DeepSpeed, which skips overflows itself. Use stop_on.")
+        self._parts.check_actions(settings, self._process.world_size > 1 and not self._is_in_group)
         unmatched = select(settings, self._parts.inventory.modules).unmatched
         if self._is_in_group and _actions(settings) != _actions(self._setup.settings):
             raise InputError("Among several ranks, stop_on and skip_on cannot change while the job runs.")

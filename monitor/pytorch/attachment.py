@@ -15,27 +15,22 @@ from monitor.pytorch.hooks import shield
 from monitor.pytorch.measure import fetch_scalar
 from monitor.pytorch.parts import Parts
 from monitor.pytorch.private import MODULE_CALLS, disable_dynamo, why_off
-from monitor.pytorch.probe import Context, add_row
+from monitor.pytorch.probe import Context
 from monitor.pytorch.probes import PROBES
 from monitor.pytorch.stacks.pipelining import PipelineWatch
 from monitor.pytorch.stepping import PART, StepTracker
-from monitor.recording.readings import Origin
+from monitor.recording.attachment import NOT_A_NUMBER, BaseAttachment, is_number
 from monitor.recording.recorder import Recorder
 
 
-class Attachment:
+class Attachment(BaseAttachment):
+    _context: Context | None
+
     def __init__(self, recorder: Recorder, parts: Parts, main_grad: bool | None, reload: Callable[[], bool]) -> None:
-        """`reload` runs between steps, and says whether the settings changed."""
-        self.recorder = recorder
-        self._parts = parts
+        super().__init__(recorder, parts, reload)
         recorder.has_uneven_inputs = parts.has_uneven_inputs
         self._main_grad = main_grad
-        self._reload = reload
-        self._context: Context | None = None
         self._forward: ForwardTracker | None = None
-        self._switched_off = 0
-        self._steps_seen = 0
-        self._rebuild_wanted = False
         self._pipeline = PipelineWatch(self._join_pipeline, shield(self._end_reduction, partial(recorder.fail, PART)))
         self._steps = StepTracker(recorder, parts.optimizers, self._rebuild, self._between_steps)
         if parts.scaler:
@@ -51,25 +46,15 @@ class Attachment:
 
     @disable_dynamo
     def log(self, name: str, value: Any) -> None:
-        if isinstance(value, torch.Tensor):
-            fits = value.numel() == 1 and not value.is_complex()
-        else:
-            fits = isinstance(value, numbers.Real) or (hasattr(value, "item") and getattr(value, "size", 0) == 1)
-        if fits:
+        if value.numel() == 1 and not value.is_complex() if isinstance(value, torch.Tensor) else is_number(value):
             record = partial(self._log, name, value if isinstance(value, torch.Tensor | numbers.Real) else value.item())
             shield(record, partial(self.recorder.fail, f"the scalar {name!r}"))()
         elif value is not None:
-            self.recorder.notice(f"the scalar {name!r}", "log() takes real numbers and tensors of one element.")
+            self.recorder.notice(f"the scalar {name!r}", NOT_A_NUMBER)
 
     @disable_dynamo
     def measure(self, name: str, tensor: torch.Tensor) -> None:
         shield(partial(self._measure, name, tensor), partial(self.recorder.fail, "adhoc_check"))()
-
-    def refresh(self) -> None:
-        """Takes up changed settings, now if no step is under way."""
-        self._rebuild_wanted = self.recorder.in_step
-        if not self._rebuild_wanted:
-            self._rebuild()
 
     def restart(self) -> None:
         self._steps.forget_step()
@@ -83,11 +68,6 @@ class Attachment:
     def _log(self, name: str, value: Any) -> None:
         self.recorder.log(name, fetch_scalar(value))
 
-    def _measure(self, name: str, tensor: torch.Tensor) -> None:
-        if self._context and self.recorder.active:
-            origin = Origin(0, call=self.recorder.micro_steps.next_call(name, self.recorder.step))
-            add_row(self.recorder.frame, "adhoc", self._context.read(origin, name, tensor))
-
     def _join_pipeline(self, stage: Any) -> None:
         self.recorder.micro_steps.count_model_calls()
         if stage.group_size > 1:
@@ -98,24 +78,13 @@ class Attachment:
             self._context.emit("end_reduction")
 
     def _between_steps(self) -> None:
-        recorder = self.recorder
-        self._steps_seen += 1
         if self._context:
             self._context.emit("between_steps")
         if self._forward:
             self._forward.unwind()
             if self._context and self._context.backward.ever_ran:
                 self._forward.explain_gaps()
-        changed = self._reload() or self._rebuild_wanted
-        changed |= self._context is not None and (recorder.finished or len(recorder.switched_off) != self._switched_off)
-        now_and_then = self._steps_seen == 1 or recorder.step % 50 == 0  # lazy modules take shape in place
-        if not recorder.finished and (changed or now_and_then or self._parts.inventory.is_outdated()):
-            inventory = self._parts.new_inventory()
-            if not inventory.same_as(self._parts.inventory):
-                self._parts.inventory, changed = inventory, True
-                recorder.describe(modules=inventory.modules, shards=inventory.shards)
-        if changed:
-            self._rebuild()
+        self._catch_up()
 
     def _remove_probes(self) -> None:
         context, self._context = self._context, None
@@ -129,12 +98,8 @@ class Attachment:
             for probe in context.probes:
                 probe.detach()
 
-    def _rebuild(self) -> None:
-        self._remove_probes()
+    def _add_probes(self) -> None:
         recorder = self.recorder
-        self._rebuild_wanted, self._switched_off = False, len(recorder.switched_off)
-        if recorder.finished:
-            return
         selection = select(recorder.settings, self._parts.inventory.modules)
         context = self._context = Context(recorder, self._parts.inventory, selection, self._main_grad)
         for probe in (make(context) for make in PROBES):

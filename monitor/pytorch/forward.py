@@ -19,20 +19,21 @@ from monitor.pytorch.fast_path import LiftedHooks, may_take_fast_path
 from monitor.pytorch.hooks import shield
 from monitor.pytorch.inventory import Site
 from monitor.pytorch.private import MODULE_CALLS
-from monitor.pytorch.probe import Context, Probe
+from monitor.pytorch.probe import Context
 from monitor.pytorch.probes import IN_GRAPHS, NOT_IN_GRAPHS, WITH_MODES, WORTH_A_CHANGED_GRAPH
+from monitor.recording.probes import AnyProbe
 
-_Listeners = tuple[list[Probe], list[Probe]]
+_Listeners = tuple[list[AnyProbe], list[AnyProbe]]
 """The probes that watch a module: in an ordinary forward, and in a detailed one."""
 
 
 class _Calls(threading.local):
     def __init__(self) -> None:
-        self.stack: list[tuple[Site, Visit | None, Sequence[Probe]]] = []
+        self.stack: list[tuple[Site, Visit | None, Sequence[AnyProbe]]] = []
         """The modules that this thread is inside, and who was told; with no visit where the call is not recorded."""
 
 
-def _listeners(probes: list[Probe]) -> _Listeners:
+def _listeners(probes: list[AnyProbe]) -> _Listeners:
     return [probe for probe in probes if probe.watches_every_step], probes
 
 
@@ -110,9 +111,9 @@ class ForwardTracker:
         self._recorder.fail(MODULE_CALLS, error)
         self._context.emit("end_forward")
 
-    def _hook(self, site: Site, probes: list[Probe]) -> None:
+    def _hook(self, site: Site, probes: list[AnyProbe]) -> None:
         hooks = self._hooks[site.module] = CallHooks.resting_on(site.module) or CallHooks(site.module)
-        in_graphs: list[Probe] = [probe for probe in probes if isinstance(probe, IN_GRAPHS)]
+        in_graphs: list[AnyProbe] = [probe for probe in probes if isinstance(probe, IN_GRAPHS)]
         hooks.enter = shield(partial(self._enter, site, _listeners(probes)), self._fail)
         hooks.leave = shield(partial(self._leave, site, _listeners(probes)), self._fail)
         hooks.port.listener = shield(partial(self._hear_graph, site, _listeners(in_graphs)), self._fail)
@@ -192,7 +193,7 @@ class ForwardTracker:
         else:
             self._enter(site, listeners, site.module, traced, {}, True)
 
-    def _in_detail(self, site: Site, probes: list[Probe]) -> list[Probe]:
+    def _in_detail(self, site: Site, probes: list[AnyProbe]) -> list[AnyProbe]:
         """Dynamo guards on function modes, so one that is on in some steps has to stay away from compiled code."""
         self._regions.called.add(site)
         return [p for p in probes if not isinstance(p, WITH_MODES)] if site in self._regions.touched else probes

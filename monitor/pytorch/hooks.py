@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
@@ -20,12 +19,11 @@ from monitor.pytorch.private import (
     in_functorch,
     tracing_state,
 )
+from monitor.recording.hook_tables import OUR_IDS, hide_from_copies, remove_hook, users_hooks
 
 Hook = Callable[..., None]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_OUR_IDS = range(-1000, -2000, -1)
-"""Dynamo guards on a hook's id, so with torch's running numbers no two blocks would share a graph."""
 _MODULE_TABLES = (
     "_forward_pre_hooks",
     "_forward_pre_hooks_with_kwargs",
@@ -88,17 +86,9 @@ def eager_only(hook: Hook) -> Hook:
     return never_compiled(eager)
 
 
-def _users_hooks(table: OrderedDict[int, Any]) -> list[tuple[int, Any]]:
-    return [item for item in table.items() if item[0] not in _OUR_IDS]
-
-
-def _reduced(table: OrderedDict[int, Any], _protocol: int) -> tuple[Any, ...]:
-    return OrderedDict, (), None, None, iter(_users_hooks(table))
-
-
 def without_our_hooks(module: nn.Module) -> dict[str, OrderedDict[int, Any]]:
     """Copies of the module's tables of hooks, by name."""
-    return {name: OrderedDict(_users_hooks(getattr(module, name))) for name in _MODULE_TABLES}
+    return {name: OrderedDict(users_hooks(getattr(module, name))) for name in _MODULE_TABLES}
 
 
 class ModuleHooks:
@@ -113,21 +103,17 @@ class ModuleHooks:
         if self._id is not None:
             return
         module = self._module
-        key = self._id = next(key for key in _OUR_IDS if key not in module._forward_hooks)
+        key = self._id = next(key for key in OUR_IDS if key not in module._forward_hooks)
         module._forward_pre_hooks[key], module._forward_hooks[key] = self._before, self._after
         module._forward_pre_hooks_with_kwargs[key] = module._forward_hooks_with_kwargs[key] = True
         module._forward_hooks_always_called[key] = True
         for table in self._tables():
-            # pickle and copy both look this up on the instance
-            table.__reduce_ex__ = partial(_reduced, table)
+            hide_from_copies(table)
 
     def remove(self) -> None:
         key, self._id = self._id, None
         for table in self._tables():
-            table.pop(key, None)
-            if not any(other in _OUR_IDS for other in table):
-                with suppress(AttributeError):
-                    del table.__reduce_ex__
+            remove_hook(table, key)
 
     def _tables(self) -> list[Any]:
         return [getattr(self._module, name) for name in _MODULE_TABLES]

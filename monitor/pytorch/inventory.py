@@ -10,26 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from monitor.pytorch.stacks import Home, Homes, is_a
+from monitor.recording.calls import Site
 from monitor.recording.readings import Origin
 from monitor.records.description import ModuleInfo, Shard
 
 _WRAPPED_CHILDREN = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 _WRAPPERS = ("DataParallel", "DistributedDataParallel", "DeepSpeedEngine", "_BaseDataParallel", "Float16Module")
 """They keep the model as `module`."""
-
-
-@dataclass(frozen=True, eq=False, slots=True)
-class Site:
-    module: nn.Module
-    vpp_stage: int
-    name: str
-
-    @property
-    def key(self) -> tuple[int, str]:
-        return self.vpp_stage, self.name
-
-    def path(self, member: str) -> str:
-        return f"{self.name}.{member}" if self.name else member
 
 
 @dataclass(frozen=True, eq=False, slots=True)

@@ -2,48 +2,16 @@
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
-MAX_DEPTH = 8
-MAX_ITEMS = 1024
-"""Of one container; a longer list is data, such as token ids, rather than structure."""
+from monitor.recording.nested import MAX_DEPTH, MAX_ITEMS, instances_in
+from monitor.recording.nested import numbered as numbered
 
-_SEQUENCES = (tuple, list)
-_LEAVES = frozenset({type(None), bool, int, float, str})
-
-
-def tensors_in(value: Any) -> list[Tensor]:
-    """In order, through tuples, lists, mappings and dataclasses."""
-    if isinstance(value, Tensor):
-        return [value]
-    found: list[Tensor] = []
-    _collect(value, found, ())
-    return found
-
-
-def _collect(container: Any, found: list[Tensor], outer: tuple[int, ...]) -> None:
-    items: Any
-    if isinstance(container, _SEQUENCES):
-        items = container
-    elif isinstance(container, Mapping):
-        items = container.values()
-    elif dataclasses.is_dataclass(container) and not isinstance(container, type):
-        items = [getattr(container, field.name, None) for field in dataclasses.fields(container)]
-    else:
-        return
-    if len(items) > MAX_ITEMS:
-        return
-    for item in items:
-        if isinstance(item, Tensor):
-            found.append(item)
-        elif (
-            type(item) not in _LEAVES and len(outer) < MAX_DEPTH and id(item) not in (inner := (*outer, id(container)))
-        ):
-            _collect(item, found, inner)
+tensors_in: Callable[[Any], list[Tensor]] = partial(instances_in, Tensor)
 
 
 def map_tensors(change: Callable[[Tensor], Tensor], value: Any, depth: int = 0) -> Any:
@@ -56,7 +24,3 @@ def map_tensors(change: Callable[[Tensor], Tensor], value: Any, depth: int = 0) 
     if kind is dict:
         return {key: map_tensors(change, item, depth + 1) for key, item in value.items()}
     return kind(map_tensors(change, item, depth + 1) for item in value)
-
-
-def numbered(prefix: str, count: int) -> list[str]:
-    return [prefix] if count == 1 else [f"{prefix}_{index}" for index in range(count)]

@@ -12,6 +12,7 @@ from torch import nn
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
+from monitor.config import Settings
 from monitor.messages import InputError, warn
 from monitor.pytorch.accelerate import find_scaler
 from monitor.pytorch.inventory import Inventory
@@ -40,9 +41,12 @@ class Parts:
             warn("An optimizer holds none of the model's parameters, so its state is not recorded.")
         return cls(inventory, real, scaler if scaler is not None and scaler.is_enabled() else None)
 
-    @property
-    def can_skip(self) -> bool:
-        return all(one.can_skip for one in self.optimizers if isinstance(one, StackOptimizer))
+    def check_actions(self, settings: Settings, is_cut_off: bool) -> None:
+        """`is_cut_off`: there are other ranks, and no store through which to agree with them."""
+        if settings.skip_on and is_cut_off:
+            raise InputError("skip_on needs the ranks to agree. Call init_process_group before monitor().")
+        if settings.skip_on and not all(one.can_skip for one in self.optimizers if isinstance(one, StackOptimizer)):
+            raise InputError("skip_on cannot leave out a step of DeepSpeed, which skips overflows itself. Use stop_on.")
 
     def has_uneven_inputs(self) -> bool:
         """Under DDP's `join`, a rank that has run out of batches takes no steps, so the ranks' step numbers part."""

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import itertools
 import os
-import platform
 import socket
 import uuid
 from collections.abc import Mapping
 from contextlib import suppress
-from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,19 +18,15 @@ from monitor.pytorch.inventory import Inventory
 from monitor.pytorch.private import find
 from monitor.pytorch.stacks import coordinates
 from monitor.pytorch.stacks.dtensor import tensor_coordinates
+from monitor.recording.identity import library_versions, number_in_environment
 from monitor.records.description import Process
 
-_LIBRARIES = ("trainermon", "numpy", "numba", "transformers", "torch_npu", "deepspeed", "megatron-core")
+_LIBRARIES = ("transformers", "torch_npu", "deepspeed", "megatron-core")
 _launches = itertools.count()
 
 
 def is_distributed() -> bool:
     return dist.is_available() and dist.is_initialized()
-
-
-def _from_environment(name: str, default: int) -> int:
-    value = os.environ.get(name, "")
-    return int(value) if value.isdecimal() else default
 
 
 def group_rank() -> int | None:
@@ -43,21 +38,18 @@ def size_of(group: Any) -> int:
 
 
 def own_rank() -> int:
-    return dist.get_rank() if is_distributed() else _from_environment("RANK", 0)
+    return dist.get_rank() if is_distributed() else number_in_environment("RANK", 0)
 
 
 def describe_process(inventory: Inventory, groups: Mapping[str, Any]) -> Process:
-    versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
-    for library in _LIBRARIES:
-        with suppress(metadata.PackageNotFoundError):
-            versions[library] = metadata.version(library)
+    versions = library_versions(*_LIBRARIES, torch=str(torch.__version__))
     if is_distributed():
         world_size = dist.get_world_size()
         named = {name: group for name, group in groups.items() if group is not None}
         parallel = coordinates(inventory.models) | {name: dist.get_rank(group) for name, group in named.items()}
         parallel |= tensor_coordinates(named["tensor"]) if "tensor" in named else {}
     else:
-        world_size, parallel = _from_environment("WORLD_SIZE", 1), {}
+        world_size, parallel = number_in_environment("WORLD_SIZE", 1), {}
     return Process(own_rank(), world_size, socket.gethostname(), str(inventory.device), parallel, versions)
 
 
@@ -66,7 +58,7 @@ def job_store() -> Any:
     return default_store() if default_store and is_distributed() else None
 
 
-def shared_launch_id() -> str:
+def shared_launch_id(_output: Path) -> str:
     """The first rank to get here leaves its id in the store for the others. None waits for another."""
     proposal = uuid.uuid4().hex[:12]
     if is_distributed():

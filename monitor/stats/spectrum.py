@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from monitor.records.kinds import TENSOR_OPS
 from monitor.records.table import Floats
 
 ITERATIONS = 32
@@ -53,3 +54,12 @@ def largest_singular_value(entries: Floats, magnitude: float) -> float:
     size = exhausted[0] + 1 if len(exhausted) else len(diagonal)
     tridiagonal = np.diag(diagonal[:size]) + np.diag(off_diagonal[: size - 1], -1)
     return magnitude * math.sqrt(max(np.linalg.eigvalsh(tridiagonal)[-1], 0))
+
+
+def stable_rank(row: int, summaries: Any, entries: Any) -> Any:
+    """The row of `linear_hook`, from the matrix's summary, and its magnitude followed by what `lanczos` gave."""
+    norm = summaries[row, TENSOR_OPS.index("norm")]
+    largest = largest_singular_value(entries[1:].astype(np.float64), float(entries[0]))
+    if norm == 0:
+        return np.ma.array([[0.0, 0.0]], mask=[[True, False]])
+    return np.array([[norm / largest, largest]])

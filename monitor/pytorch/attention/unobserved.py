@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -10,26 +9,22 @@ import torch
 from torch import nn
 
 from monitor.pytorch.inventory import Site
+from monitor.recording.attention import ATTENTION_ATTRIBUTE, ATTENTION_CLASS
 from monitor.recording.recorder import Recorder
 
 UNKNOWN = "No known attention call ran inside (l2_targets can name a module whose first two inputs are q and k)"
 _HIDDEN = "Hidden in compiled or scripted code"
-
-_CLASS = re.compile(
-    r"((?<!Channel)(?<!Spatial)Attention|Attn|MHA|MLA)(Block|Layer|Module|Op|Wrapper)?([Vv]?\d+[Dd]?)?$"
-)
-_ATTRIBUTE = re.compile(r"((self|cross|core|inner)_)?(attn|attention)\d*")
 
 
 def looks_like_attention(site: Site) -> bool:
     """By the name of its class; or by its own, unless it is a projection or one of torch's plain layers."""
     module = site.module
     is_scripted = isinstance(module, torch.jit.ScriptModule)
-    if _CLASS.search(str(module.original_name) if is_scripted else type(module).__name__):
+    if ATTENTION_CLASS.search(str(module.original_name) if is_scripted else type(module).__name__):
         return True
     is_projection = "weight" in module._parameters or "in_features" in vars(module)
     is_plain = is_projection or type(module).__module__.startswith("torch.nn.")
-    return not is_plain and bool(_ATTRIBUTE.fullmatch(site.name.rpartition(".")[2]))
+    return not is_plain and bool(ATTENTION_ATTRIBUTE.fullmatch(site.name.rpartition(".")[2]))
 
 
 class Unobserved:

@@ -16,10 +16,9 @@ from monitor.pytorch.measure import cuda, portable
 from monitor.pytorch.measure.device_rows import DeviceRows
 from monitor.pytorch.measure.layouts import is_dense, local, readable, stored_elements
 from monitor.pytorch.measure.transfer import fetch
-from monitor.recording.readings import EMPTY_TENSOR, PAGE_ROWS, Derived, HostPage, Pending, Reading, Ready, many
+from monitor.recording.host_meter import HostMeter, worker_for
+from monitor.recording.readings import EMPTY_TENSOR, Derived, Pending, Reading, Ready, many
 from monitor.records.histogram import LAST_BIN
-from monitor.records.kinds import TENSOR_OPS
-from monitor.records.table import Ints
 from monitor.stats import cpu
 
 Scale = float | Tensor
@@ -33,7 +32,7 @@ _dtype_text = cache(str)
 
 @cache
 def _summary_worker(dtype: torch.dtype) -> int:
-    return cpu.summary_worker(_ELEMENT_TYPES[dtype]).address
+    return worker_for(_ELEMENT_TYPES[dtype])
 
 
 def plain_address(tensor: Tensor) -> int:
@@ -85,11 +84,10 @@ def _with_more_zeros(implicit: int, counts: Any) -> Any:
     return counts + implicit * (np.arange(len(counts)) == LAST_BIN)
 
 
-class Meter:
+class Meter(HostMeter):
     def __init__(self, eps: float, on_unreadable: Callable[[Tensor], None]) -> None:
-        self._eps = eps
+        super().__init__(eps, _OPENMP, torch.get_num_threads, "torch.float32")
         self._on_unreadable = on_unreadable
-        self._page = HostPage()
         self._on_devices = DeviceRows(eps)
 
     def measure(self, tensor: Tensor, scale: Scale = 1.0) -> Reading | None:
@@ -108,11 +106,6 @@ class Meter:
         dtypes, shapes = [tensor.dtype for tensor in tensors], [tensor.shape for tensor in tensors]
         work = np.array([list(map(_summary_worker, dtypes)), addresses, list(map(Tensor.numel, tensors))])
         return many(Reading, repeat(self._summarise_each(work, scale)), count(), shapes, map(_dtype_text, dtypes))
-
-    def measure_parts(self, values: Any, starts: Ints, sizes: Ints) -> list[Reading]:
-        """Of stretches of a float32 array, none empty. The readings have no shape or dtype."""
-        work = np.array([np.full(len(sizes), _summary_worker(torch.float32)), values.ctypes.data + 4 * starts, sizes])
-        return many(Reading, repeat(self._summarise_each(work, 1.0)), range(len(sizes)), repeat(()), repeat(""))
 
     def count_bins(self, tensor: Tensor, scale: Scale = 1.0) -> Pending:
         """For a tensor that `measure` could read."""
@@ -165,34 +158,9 @@ class Meter:
             found.update(zip(group, self._cuda_agreements(*zip(*group.values(), strict=True)), strict=True))
         return [found.get(place) or self.sign_agreement(*pair) for place, pair in enumerate(pairs)]
 
-    def constant(self, value: float) -> Reading:
-        """The reading of a 0-d tensor that holds a finite value."""
-        page, row = self._next_row()
-        page.values[row] = (abs(value), value, value, value, abs(value) < self._eps, 0, 0)
-        return Reading(page, row, (), "torch.float32")
-
     def send(self) -> None:
         """Starts the copy of all that was measured on devices. A full page is sent by itself."""
         self._on_devices.send()
-
-    def _next_row(self) -> tuple[HostPage, int]:
-        page = self._page
-        if page.used >= PAGE_ROWS:
-            page = self._page = HostPage()
-        row = page.used
-        page.used = row + 1
-        return page, row
-
-    def _summarise(self, worker: int, address: int, size: int, scale: Scale) -> tuple[HostPage, int]:
-        page, row = self._next_row()
-        out = page.address + row * HostPage.ROW_BYTES
-        cpu.summarise(worker, _OPENMP, torch.get_num_threads(), address, size, self._eps, float(scale), out)
-        return page, row
-
-    def _summarise_each(self, work: Ints, scale: Scale) -> Ready:
-        page = Ready(np.empty((work.shape[1], len(TENSOR_OPS))))
-        cpu.summarise_each(work, _OPENMP, torch.get_num_threads(), self._eps, float(scale), page.values)
-        return page
 
     def _measure_mixed(self, tensors: Sequence[Tensor], scale: Scale) -> list[Reading | None]:
         found: dict[int, Reading] = {}

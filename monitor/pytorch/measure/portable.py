@@ -7,20 +7,17 @@ NPU's overflow register, and its GradScaler would skip the step.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from monitor.pytorch.measure.layouts import widened
 from monitor.records.histogram import LAST_BIN, MANTISSA_SHIFT
+from monitor.stats.device_summaries import FOLD, HUGE
+from monitor.stats.device_summaries import finish as finish
 
 PIECE = 2**24
 """Elements that are converted at a time; it bounds the memory of temporaries."""
-_HUGE = 2.0**106
-_FOLD = -(2.0**-64)
-"""The norm of elements above `_HUGE`, such as a mask's, may not fit a float32. It travels multiplied by this."""
 
 
 def _pieces(tensor: Tensor) -> Iterator[Tensor]:
@@ -37,18 +34,11 @@ def summarise(tensor: Tensor, eps: float, scale: float | Tensor) -> Tensor:
     size = tensor.numel()
     parts = [_summarise_piece(widened(piece), eps * scale, size) for piece in _pieces(tensor)]
     root, unit, low, high, mean, zeros, nans, infs = parts[0] if len(parts) == 1 else _merged(parts)
-    norm = root * torch.where(unit > _HUGE, unit * _FOLD, unit)
+    norm = root * torch.where(unit > HUGE, unit * FOLD, unit)
     summary = torch.stack([norm, low, high, mean, zeros / size, nans, infs])
     if isinstance(scale, Tensor) or scale != 1:
         summary[:4].div_(scale)
     return summary
-
-
-def finish(summaries: Any) -> Any:
-    """On the host, makes a table of summaries ready to be read."""
-    table = summaries.astype(np.float64)
-    table[table[:, 0] < 0, 0] /= _FOLD
-    return table
 
 
 def _summarise_piece(values: Tensor, eps: float | Tensor, size: int) -> list[Tensor]:

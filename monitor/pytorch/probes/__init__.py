@@ -1,6 +1,5 @@
 """One probe for each thing that is recorded. They hear of an event in this order."""
 
-from monitor.pytorch.probe import Probe
 from monitor.pytorch.probes.activations import Activations
 from monitor.pytorch.probes.attention import Attention
 from monitor.pytorch.probes.carried import CarriedGradients
@@ -17,8 +16,9 @@ from monitor.pytorch.probes.replay import Replay
 from monitor.pytorch.probes.routers import Routers
 from monitor.pytorch.probes.spectrum import Spectrum
 from monitor.pytorch.probes.structure import CallStacks, ExecutionOrder, ModuleStructure
+from monitor.recording.probes import AnyProbe
 
-PROBES: tuple[type[Probe], ...] = (
+PROBES: tuple[type[AnyProbe], ...] = (
     Activations,
     ModelLoss,
     Attention,

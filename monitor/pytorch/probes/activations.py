@@ -18,7 +18,7 @@ from monitor.pytorch.inventory import Site
 from monitor.pytorch.nested import numbered, tensors_in
 from monitor.pytorch.private import next_node_number
 from monitor.pytorch.probe import Context, Probe, add_row
-from monitor.pytorch.probes.taps import Tap, Taps, wants_histogram
+from monitor.pytorch.probes.taps import Tap, Taps
 from monitor.recording.readings import Pending, Reading, Row
 
 
@@ -123,7 +123,7 @@ class Activations(Probe):
 
     def _record(self, visit: Visit, side: str, tensors: Sequence[Tensor], traced: Traced | None = None) -> None:
         forward = visit.forward
-        histogram = forward.detailed and wants_histogram(self.context, visit)
+        histogram = forward.detailed and self.context.wants_histogram(visit)
         from_leaf = side == "output" and len(tensors) == 1 and not visit.site.module._modules
         for index, name in enumerate(self._row_names(visit.site, side, len(tensors))):
             tensor = tensors[index]

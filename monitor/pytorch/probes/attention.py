@@ -27,10 +27,10 @@ from monitor.pytorch.fast_path import HAS_FAST_PATH, may_take_fast_path
 from monitor.pytorch.hooks import Hook, eager_only
 from monitor.pytorch.inventory import Site
 from monitor.pytorch.measure import fetch
-from monitor.pytorch.measure.attention import finish, head_sums
+from monitor.pytorch.measure.attention import head_sums
 from monitor.pytorch.modes import Mode
 from monitor.pytorch.probe import Context, Probe
-from monitor.recording.readings import Derived, Reading, Row
+from monitor.recording.attention import add_attention_rows, fit, has_shape_of, head_count
 
 _FUSED: dict[Any, Callable[..., Tensor]] = {
     F.scaled_dot_product_attention: torch_calls.scaled_dot_product,
@@ -40,7 +40,6 @@ _PRODUCTS = {torch.matmul, torch.bmm, torch.baddbmm, torch.einsum, Tensor.matmul
 _PRODUCTS |= {Tensor.baddbmm, Tensor.baddbmm_}
 _SOFTMAXES = {F.softmax, torch.softmax, Tensor.softmax, torch.special.softmax}
 _WATCHED = {*_FUSED, *_PRODUCTS, *_SOFTMAXES}
-_HEAD_COUNTS = ("num_heads", "num_attention_heads", "n_heads", "n_head", "nhead", "heads")
 
 
 @dataclass(slots=True)
@@ -177,7 +176,7 @@ class Attention(Probe):
             return
         call = thread.calls[-1]
         if func in _FUSED:
-            self._read(call, partial(_FUSED[func], _head_count(call), *args, **kwargs))
+            self._read(call, partial(_FUSED[func], head_count(call.visit.site), *args, **kwargs))
         elif func in _PRODUCTS:
             thread.product = (call, result.shape) if _is_product_of_batches(args, result) else None
         elif func not in _SOFTMAXES:
@@ -186,9 +185,14 @@ class Attention(Probe):
         elif thread.product and args:
             scores, dim = args[0], args[1] if len(args) > 1 else kwargs.get("dim")
             maker, shape = thread.product
-            if result is not scores and dim in (-1, scores.dim() - 1) and _has_shape_of(scores, shape):
+            if (
+                result is not scores
+                and dim in (-1, scores.dim() - 1)
+                and not scores.is_nested
+                and has_shape_of(scores.shape, shape)
+            ):
                 thread.product = None
-                self._read(maker, partial(torch_calls.written_out, _head_count(maker), scores))
+                self._read(maker, partial(torch_calls.written_out, head_count(maker.visit.site), scores))
 
     def _on_frame(self, frame: FrameType) -> None:
         thread = self._thread
@@ -230,7 +234,11 @@ class Attention(Probe):
         if call.missed and set(call.missed.values()) != {UNKNOWN}:  # the reason would hold for its inputs too
             return
         call.missed.clear()
-        if len(tensors) == 2 and _fit(tensors[0], tensors[1], order):
+        if (
+            len(tensors) == 2
+            and not any(t.is_nested for t in tensors)
+            and fit(tensors[0].shape, tensors[1].shape, order)
+        ):
             self._read(call, partial(torch_calls.module_inputs, tensors[0], tensors[1], order))
         else:
             reason = f"None was seen inside it, and its first two inputs are not q and k in sa_order {order!r}."
@@ -252,24 +260,11 @@ class Attention(Probe):
         call = next((c for c in reversed([*self._thread.calls, call]) if c.visit.site.key in targets), call)
         call.query_and_key = None
         if sums is not None and self.recorder.features_due:
-            self._add_rows(call.visit, sums)
+            add_attention_rows(call.visit, fetch(sums), len(sums))
 
     def _mark_observed(self, *others: _Open) -> None:
         for call in (*self._thread.calls, *others):
             call.is_observed = True
-
-    def _add_rows(self, visit: Visit, sums: Tensor) -> None:
-        site, forward = visit.site, visit.forward
-        origin = forward.new_origin((site, self.part), site.vpp_stage)
-        source, heads = Derived(finish, fetch(sums)), len(sums)
-        forward.frame.rows["attention_hook"].append(Row(origin, site.name, Reading(source, heads)))
-        forward.frame.rows["attention_head"] += (Row(origin, site.name, Reading(source, h)) for h in range(heads))
-
-
-def _head_count(call: _Open) -> int | None:
-    """Needed only where batch and heads share one axis."""
-    own = vars(call.visit.site.module)
-    return next((own[name] for name in _HEAD_COUNTS if type(own.get(name)) is int), None)
 
 
 def _is_product_of_batches(args: Any, result: Tensor) -> bool:
@@ -277,19 +272,3 @@ def _is_product_of_batches(args: Any, result: Tensor) -> bool:
     operands = args[1] if len(args) == 2 and isinstance(args[1], list | tuple) else args[-2:]
     batches = all(isinstance(t, Tensor) and t.dim() >= 3 and not isinstance(t, torch.nn.Parameter) for t in operands)
     return batches and not result.is_nested and result.dim() >= 3
-
-
-def _has_shape_of(scores: Tensor, product: torch.Size) -> bool:
-    """Batch and heads may have been regrouped, and a column for an attention sink added."""
-    if scores.dim() < 3 or scores.is_nested:
-        return False
-    return scores.shape[:-1].numel() == product[:-1].numel() and scores.shape[-1] - product[-1] in (0, 1)
-
-
-def _fit(query: Tensor, key: Tensor, order: str) -> bool:
-    batch = order.split(",").index("b")
-    if not query.dim() == key.dim() == 4 or query.is_nested or key.is_nested or not key.numel():
-        return False
-    return (
-        query.shape[batch] == key.shape[batch] and query.shape[3] == key.shape[3] and query.shape[2] % key.shape[2] == 0
-    )

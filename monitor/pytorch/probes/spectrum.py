@@ -5,7 +5,6 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -16,8 +15,7 @@ from monitor.pytorch.measure.transfer import upload
 from monitor.pytorch.probe import Context, Probe
 from monitor.recording.frame import Frame
 from monitor.recording.readings import Derived, Origin, Reading, Row
-from monitor.records.kinds import TENSOR_OPS
-from monitor.stats.spectrum import lanczos, largest_singular_value, start_vector
+from monitor.stats.spectrum import lanczos, stable_rank, start_vector
 
 
 def _is_whole(weight: Tensor) -> bool:
@@ -36,14 +34,6 @@ def weight_matrix(module: nn.Module) -> Tensor | None:
             usable = weight.dim() >= 2 and weight.numel() and (weight.is_floating_point() or weight.is_complex())
             return weight.detach().flatten(1) if usable else None
     return None
-
-
-def _stable_rank(row: int, summaries: Any, entries: Any) -> Any:
-    norm = summaries[row, TENSOR_OPS.index("norm")]
-    largest = largest_singular_value(entries[1:].astype(np.float64), float(entries[0]))
-    if norm == 0:
-        return np.ma.array([[0.0, 0.0]], mask=[[True, False]])
-    return np.array([[norm / largest, largest]])
 
 
 def _module_of(weight: Weight) -> tuple[int, str]:
@@ -118,4 +108,4 @@ class Spectrum(Probe):
         start = upload(start_vector(matrix.shape[1]), matrix.device).to(matrix.dtype)
         with torch.autocast(matrix.device.type, enabled=False):
             entries = torch.stack([magnitude, *lanczos(matrix, start, magnitude)])
-        return Reading(Derived(partial(_stable_rank, summary.row), summary.source, fetch(entries)))
+        return Reading(Derived(partial(stable_rank, summary.row), summary.source, fetch(entries)))

@@ -18,7 +18,7 @@ from torch.utils.hooks import RemovableHandle
 from monitor.pytorch.compiled.runtime import Run, gradient_listeners
 from monitor.pytorch.events import Forward, Visit
 from monitor.pytorch.hooks import tensor_hook
-from monitor.pytorch.probe import Context, Probe, add_row
+from monitor.pytorch.probe import Probe, add_row
 from monitor.recording.readings import Reading, Row
 
 MAX_UNCONFIRMED_RUNS = 256
@@ -32,14 +32,6 @@ class Tap:
     backwards: int = 0
     shape: torch.Size | None = None
     """Set where the tap sits on the base of a view."""
-
-
-def wants_histogram(context: Context, visit: Visit) -> bool:
-    """Only a module's first call in the first micro-step has histograms."""
-    forward = visit.forward
-    return (
-        context.wants_histograms() and visit.origin.call == 0 and forward.micro_step == forward.frame.first_micro_step
-    )
 
 
 class _View:
@@ -153,7 +145,7 @@ class Taps:
             reading = Reading(reading.source, reading.row, tap.shape, reading.dtype)
         counts = None
         for visit, name in reversed(tap.rows):
-            origin, histogram = visit.origin, visit.forward.detailed and not earlier and wants_histogram(context, visit)
+            origin, histogram = visit.origin, visit.forward.detailed and not earlier and context.wants_histogram(visit)
             if earlier:  # a second backward through one graph counts as further calls
                 calls = context.recorder.micro_steps.calls(visit.site, origin.micro_step)
                 origin = replace(origin, call=origin.call + earlier * calls)
