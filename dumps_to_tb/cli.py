@@ -13,6 +13,7 @@ from typing import Annotated
 import typer
 
 from dumps_to_tb.anomalies import analyse
+from dumps_to_tb.check.command import check
 from dumps_to_tb.compare import Mapping, compare_dumps
 from dumps_to_tb.console import plain_messages, print_result, say
 from dumps_to_tb.csv2tb import convert, convert_dumps, dumps_at, pick_run
@@ -154,6 +155,9 @@ def compare(
             warn(caveat)
     print_result(comparison.to_json() if as_json else comparison.to_text())
     raise typer.Exit(1 if comparison.first else 0)
+
+
+app.command()(check)
 
 
 def _seconds(value: float | None) -> float | None:

@@ -75,6 +75,13 @@ class Bound:
     def outside(self) -> np.ndarray:
         return self._error > self._allowed
 
+    def limits(self) -> tuple[np.ndarray, np.ndarray]:
+        """For each element, the error that is allowed and the one that is usual."""
+        return self._allowed * self._spacing, np.sqrt(self._variance()) * self._spacing
+
+    def _variance(self) -> np.ndarray:
+        return 0.25 + self._squares / max(self.samples, 1)
+
     def worst(self) -> tuple[int, float]:
         """The element that is furthest outside, and the error that it was allowed."""
         with np.errstate(invalid="ignore"):
@@ -86,7 +93,7 @@ class Bound:
             return 0.0
         with np.errstate(over="ignore", invalid="ignore"):
             single = float(np.nan_to_num(error / self._allowed, nan=np.inf, posinf=np.inf).max())
-            scores = np.minimum(error**2 / (0.25 + self._squares / max(self.samples, 1)), (2 * DEVIATIONS) ** 2)
+            scores = np.minimum(error**2 / self._variance(), (2 * DEVIATIONS) ** 2)
         count = max(np.count_nonzero((error > 0) | (self._expected != 0)), 1)
         typical = math.sqrt(np.nansum(scores) / count) / (TYPICAL_DEVIATIONS + DEVIATIONS / math.sqrt(count))
         return max(single, typical)

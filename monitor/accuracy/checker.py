@@ -5,15 +5,22 @@ from __future__ import annotations
 import importlib.util
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
+from typing import TYPE_CHECKING
 
 from monitor.accuracy.calls import Call, CannotCheck
 from monitor.accuracy.entries import CallEntries, Load, call_from
 from monitor.accuracy.judge import Trial, judge
 from monitor.accuracy.options import Options
 from monitor.accuracy.registry import load_references
-from monitor.accuracy.verdicts import Verdict, worst
+from monitor.accuracy.verdicts import Verdict
 from monitor.messages import InputError
+
+if TYPE_CHECKING:
+    from monitor.accuracy.trials import Trials
+
+_MINDSPORE_DEVICES = ("cpu", "ascend", "gpu")
 
 
 def require_torch() -> None:
@@ -31,6 +38,10 @@ class Checker:
         require_torch()
         for path in options.references:
             load_references(path)
+        if options.device.lower().partition(":")[0] not in _MINDSPORE_DEVICES:
+            from monitor.accuracy.devices import check_device
+
+            check_device(options.device)
         self.options = options
 
     def check(self, call: Call, *, forward: bool = True) -> list[Verdict]:
@@ -46,7 +57,8 @@ class Checker:
                 return [Verdict(name, "skipped", _reason(error), call.step, call.rank) for name in names]
             wanted: list[tuple[str, Callable[[], Trial]]] = [(call.name, trials.forward)] if forward else []
             wanted += [(one.name, partial(trials.backward, one)) for one in trials.call.backwards]
-            return [_verdict(name, trial, call, generated) for name, trial in wanted]
+            unjudged = Verdict("", "skipped", "", call.step, call.rank, generated=generated)
+            return [self._verdict(trials, trial, replace(unjudged, name=name)) for name, trial in wanted]
 
     def check_entries(
         self,
@@ -74,16 +86,21 @@ class Checker:
             return [Verdict(name, "skipped", str(error), step, rank) for name in names]
         return self.check(call, forward=forward)
 
+    def _verdict(self, trials: Trials, make_trial: Callable[[], Trial], unjudged: Verdict) -> Verdict:
+        try:
+            trial = make_trial()
+            verdict = unjudged.with_outputs(judge(trial))
+        except Exception as error:
+            return replace(unjudged, message=_reason(error), generated=False)
+        if verdict.status == "error" and self.options.scripts:
+            from monitor.accuracy.script import write_script
 
-def _verdict(name: str, trial: Callable[[], Trial], call: Call, generated: bool) -> Verdict:
-    try:
-        outputs = judge(trial())
-    except Exception as error:
-        return Verdict(name, "skipped", _reason(error), call.step, call.rank)
-    status = worst(output.status for output in outputs)
-    told = next((output for output in outputs if output.status == status and output.message), None)
-    which = f"Output {told.index}: " if told and len(outputs) > 1 else ""
-    return Verdict(name, status, which + told.message if told else "", call.step, call.rank, tuple(outputs), generated)
+            try:
+                note = f"Script: {write_script(self.options.scripts, trials, trial, verdict, self.options.device)}"
+            except (CannotCheck, OSError) as error:
+                note = f"No script was written: {error}."
+            return replace(verdict, message=f"{verdict.message} {note}")
+        return verdict
 
 
 def _reason(error: Exception) -> str:

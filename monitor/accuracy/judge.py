@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from monitor.accuracy.bound import ERROR_EXCESS, Bound, differing, widened
 from monitor.accuracy.calls import Array
 from monitor.accuracy.formats import FORMATS
+from monitor.accuracy.matching import Pick
 from monitor.accuracy.measures import measures
 from monitor.accuracy.verdicts import Output, Status
 
@@ -43,6 +44,8 @@ class Trial:
     """What torch's CPU kernel gives in the recorded dtypes. Empty where that proves nothing."""
     excuses: Callable[[], Iterator[Variant]]
     lookalike: Variant | None = None
+    picks: dict[int, Pick] = field(default_factory=dict)
+    """Of a backward: which argument each gradient belongs to."""
 
 
 def judge(trial: Trial) -> list[Output]:

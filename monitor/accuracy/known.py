@@ -81,6 +81,7 @@ _DROPPING = words(
 _KNOWN = DTYPE_BOUND | MOVES_DEVICE | CHOOSING | _MOVING | _ELEMENTWISE | _REDUCING | _LAYERS | _DROPPING
 
 RANDOM = "It draws random numbers."
+UNWRITTEN = "It returns memory that nothing has written yet."
 _REASONS = {
     RANDOM: words(
         """rand randn randint randperm rand_like randn_like randint_like random normal uniform bernoulli multinomial
@@ -88,7 +89,7 @@ _REASONS = {
         kaiming_normal xavier_uniform xavier_normal _standard_gamma _sample_dirichlet fractional_max_pool2d
         fractional_max_pool3d standard_normal npu_dropout _npu_dropout npu_dropout_gen_mask"""
     ),
-    "It returns memory that nothing has written yet.": words(
+    UNWRITTEN: words(
         """empty empty_like empty_strided empty_permuted new_empty new_empty_strided resize resize_as new
         empty_with_format"""
     ),

@@ -45,6 +45,7 @@ def _of_finite(actual: np.ndarray, expected: np.ndarray, dtype: str) -> dict[str
         "within_thousandth": _share(relative < 1e-3),
         "within_ten_thousandth": _share(relative < 1e-4),
         "balance": abs(np.sign(difference.real).mean()),
+        "rms": np.sqrt(np.mean(size**2)),
         "rmse": np.sqrt(np.mean(error**2)),
         "small_value_errors": small_errors,
         "max_relative": usual.max(initial=0),

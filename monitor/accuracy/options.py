@@ -29,6 +29,8 @@ class Options:
     """Python files that register references."""
     max_elements: int = MAX_ELEMENTS
     """Of a call's tensors together, and of each that it makes."""
+    scripts: Path | None = None
+    """Where to write a script for each call with an error."""
 
     def wants(self, entry: str) -> bool:
         """A pattern names the API (`gelu`), with its prefix (`Functional.gelu`), or one call (`Functional.gelu.0`)."""

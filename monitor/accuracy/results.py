@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -76,6 +76,13 @@ class ResultFiles:
         """The sheet with a row for each call. It joins forward and backward, so it is written whole."""
         with self._writing():
             sheets.write_summary(self.directory / sheets.RESULT.format(self.stamp), self._verdicts.values())
+
+    def write_comparison(self, columns: Iterable[str], lines: list[str], verdicts: list[Verdict]) -> None:
+        """The two sheets of `--baseline`."""
+        details, result = (name.format(self.stamp) for name in (sheets.COMPARED_DETAILS, sheets.COMPARED_RESULT))
+        with self._writing(), sheets.create(self.directory / details, columns) as file:
+            file.writelines(lines)
+            sheets.write_summary(self.directory / result, verdicts, "API Name")
 
     def close(self) -> None:
         with self._writing(), self._journal, self._details:

@@ -75,7 +75,7 @@ class Run:
         self.leaves: list[Tensor] = []
         """One for each of the call's tensors."""
         self._copies: set[Any] = set()
-        args, kwargs = mapped(_placed(call), self._argument)
+        args, kwargs = mapped(placed(call), self._argument)
         casts = setting.narrow and not setting.wide
         autocast = torch.autocast(torch.device(setting.device).type, setting.dtype(setting.narrow)) if casts else None
         with torch.set_grad_enabled(with_graph), autocast or _NO_MODE, mode:
@@ -142,7 +142,7 @@ def _copied(gradient: Tensor | None) -> Tensor | None:
     return None if gradient is None else gradient.detach().clone()
 
 
-def _placed(call: Call) -> tuple[list[Any], dict[str, Any]]:
+def placed(call: Call) -> tuple[list[Any], dict[str, Any]]:
     """Its arguments, with each way to name a device made a `Symbol`."""
     here, args = Symbol("device", ""), list(call.args)
     kwargs = {key: here if key == "device" else value for key, value in call.kwargs.items()}

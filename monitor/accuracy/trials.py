@@ -49,14 +49,14 @@ def recorded_setting(operator: Operator, call: Call, max_elements: int) -> Setti
 class Trials:
     def __init__(self, operator: Operator, call: Call, options: Options, *, trusts_cpu: bool) -> None:
         self._operator, self.call, self._options, self._trusts_cpu = operator, call, options, trusts_cpu
-        self._recorded = recorded_setting(operator, call, options.max_elements)
+        self.recorded_setting = recorded_setting(operator, call, options.max_elements)
         results = [output.dtype for output in arrays_in(call.outputs)]
         involved = results if operator.family in _PROMOTING else results + [one.dtype for one in call.inputs]
         storage = FORMATS.get(coarsest(involved) or "", SINGLE)
         self._arithmetic = Arithmetic(storage, options.tf32)
         is_half = FORMATS.get(coarsest(results[:1]) or "", SINGLE).digits < SINGLE.digits
         self._setting = replace(
-            self._recorded, wide=None if operator.keeps_dtype else "float32" if is_half else "float64"
+            self.recorded_setting, wide=None if operator.keeps_dtype else "float32" if is_half else "float64"
         )
         self._limits = Limits(options.max_elements)
         self._chose_otherwise = False
@@ -105,7 +105,9 @@ class Trials:
             return picked(_arrays(run.gradients(given, mode)))
 
         trial = self._trial(recorded, picked(gradients), compute, limits.kernels, None)
-        return replace(trial, is_exact=trial.is_exact and all(len(pick.numbers) == 1 for pick in picks.values()))
+        return replace(
+            trial, picks=picks, is_exact=trial.is_exact and all(len(pick.numbers) == 1 for pick in picks.values())
+        )
 
     def _trial(
         self, recorded: dict[int, Array], expected: Results, compute: Compute, ran: list[Any], last: int | None
@@ -115,7 +117,7 @@ class Trials:
         def on_cpu() -> Results:
             with suppress(RuntimeError, ValueError, IndexError):  # the CPU has no kernel for the dtype
                 if self._operator.is_native and self._trusts_cpu:
-                    return compute(call, self._recorded, nullcontext())
+                    return compute(call, self.recorded_setting, nullcontext())
             return {}
 
         def excuses() -> Iterator[Variant]:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 Status = Literal["pass", "warning", "error", "skipped"]
@@ -42,6 +42,13 @@ class Verdict:
     @property
     def key(self) -> tuple[int, int, str]:
         return self.step, self.rank, self.name
+
+    def with_outputs(self, outputs: Sequence[Output]) -> Verdict:
+        """And with the status and the message of the worst of them."""
+        status = worst(output.status for output in outputs)
+        told = next((output for output in outputs if output.status == status and output.message), None)
+        message = f"{f'Output {told.index}: ' * (len(outputs) > 1)}{told.message}" if told else ""
+        return replace(self, status=status, message=message, outputs=tuple(outputs))
 
 
 def worst(statuses: Iterable[Status]) -> Status:

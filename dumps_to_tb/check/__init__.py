@@ -1,0 +1,1 @@
+"""`trainermon check`: walks a dump for `monitor.accuracy`, and tells what it found."""
