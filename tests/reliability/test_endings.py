@@ -1,0 +1,91 @@
+"""Jobs that are killed, terminated, interrupted and resumed."""
+
+import random
+import signal
+import time
+
+import pytest
+from records.written_dumps import answer
+from support.dumps import Files
+
+from dumps_to_tb import load_dump, load_run
+from reliability.checks import assert_all_is_there_or_told, assert_files_open, assert_true, assert_unharmed
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::monitor.TrainerMonWarning")]
+
+
+@pytest.mark.parametrize(
+    "config", [{}, {"format": "tensorboard"}, {"step_count_per_record": 1, "format": "csv"}], ids=str
+)
+def test_a_job_that_is_killed_again_and_again_is_one_whole_run(start, tmp_path, config):
+    rng, output = random.Random(str(config)), tmp_path / "output"
+    for seed in range(4):
+        job = start("resumable", seed=seed, run_id="job", **config).reach("safe")
+        time.sleep(rng.random() * 0.2)
+        assert job.end(signal.SIGKILL) == -signal.SIGKILL
+        assert_files_open(output)
+        assert set(assert_true(load_run(output))) >= set(range(job.marks("safe")[-1][0]))
+    assert "was killed" in answer("report", output)["endings"][0]
+    steps, digest = start("resumable", steps=20, run_id="job", **config).finish()
+    assert_unharmed(steps, digest)
+    run, report = load_run(output), answer("report", output)
+    assert assert_true(run)[:steps] == list(range(steps))
+    assert (len(run.launches), report["incidents"], report["gaps"], report["endings"]) == (5, [], [], [])
+
+
+def test_a_kill_while_a_job_starts_hides_no_earlier_run(start, tmp_path):
+    steps, _ = start("resumable", steps=12).finish()
+    (
+        tmp_path / "output" / time.strftime("%b%d_%H-%M-%S-rank0-0a1b2c3d", time.gmtime(time.time() + 8.01 * 3600))
+    ).mkdir()
+    assert assert_true(load_run(tmp_path / "output")) == list(range(steps))
+
+
+@pytest.mark.parametrize(
+    ("how", "number", "status", "ending"),
+    [
+        ("default", signal.SIGTERM, -signal.SIGTERM, "was killed"),
+        ("exit", signal.SIGTERM, 143, ""),
+        ("close", signal.SIGTERM, -signal.SIGTERM, ""),
+        ("default", signal.SIGINT, -signal.SIGINT, "failed with KeyboardInterrupt (rank 0)"),
+    ],
+)
+def test_a_signal_ends_the_job_as_it_would_without_a_monitor(start, tmp_path, how, number, status, ending):
+    job = start("terminated", how=how).reach("safe")
+    assert job.end(number) == status, job.log
+    assert_files_open(tmp_path / "output")
+    report = assert_all_is_there_or_told(tmp_path / "output", job.marks("safe")[-1][0])
+    assert (report["incidents"], report["gaps"], len(report["endings"])) == ([], [], bool(ending))
+    assert ending in "".join(report["endings"])
+
+
+def test_an_exception_that_ends_a_multiprocessing_worker_is_told(start, tmp_path):
+    assert start("failing_in_a_worker").end() == 0
+    assert "failed with KeyError" in assert_all_is_there_or_told(tmp_path / "output", 3)["endings"][0]
+
+
+def test_data_loader_workers_leave_no_trace_whatever_they_call(start, tmp_path):
+    assert_unharmed(*start("with_workers").finish())
+    run = load_run(tmp_path / "output")
+    assert assert_true(run) == list(range(20))
+    assert sum(len(path.read_text().splitlines()) - 1 for path in run.path.glob("*/actv_[0-9]*.csv")) == 20 * 8
+    assert "in_worker" not in set(run.stats("scalars").name)
+    assert len(Files(tmp_path / "dump").names("Tanh.forward")) == 20
+    assert [path.name for path in (tmp_path / "dump").iterdir()] == ["step0"]
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_dump_is_read_while_it_grows_and_after_a_kill(start, tmp_path, seed):
+    job, dump = start("dumping").reach("safe"), tmp_path / "dump"
+    assert answer("report", dump)["incidents"] == []
+    time.sleep(random.Random(seed).random() * 0.1)
+    job.end(signal.SIGKILL)
+    whole, (done,) = Files(dump), job.marks("safe")[-1]
+    assert answer("report", dump)["incidents"] == []
+    for step in range(done):
+        assert Files(dump, step).header["complete"]
+    assert len(Files(dump, done - 1).names(".backward")) == len(whole.names(".backward")) > 0
+    opened = load_dump(dump)
+    last = max(int(path.parts[-3][4:]) for path in dump.glob("step*/*/dump.json"))
+    for row in opened.stats(step=last).dropna(subset="max").itertuples():
+        assert opened.tensor(row.name, row.slot, step=last).max() == pytest.approx(row.max)
