@@ -15,6 +15,7 @@ from rich.filesize import decimal as size_text
 
 from monitor.config import Features, Settings
 from monitor.messages import InputError, logger
+from monitor.recording.disk_budget import DiskBudget
 from monitor.recording.outages import Outages, with_gap
 from monitor.recording.resume import choose_directory, continued_run, continues_training
 from monitor.recording.sinks import CsvSink, EventSink, Presentation, Sink, alert_sink
@@ -58,9 +59,14 @@ class Launch:
         if settings.format is None or "csv" in settings.format:
             self._sinks["CSV files"] = CsvSink(self.directory, number)
         if settings.format is None or "tensorboard" in settings.format:
-            self._sinks["event files"] = EventSink(self.directory, every_kind=settings.format is not None)
+            self._sinks["event files"] = EventSink(
+                self.directory, every_kind=settings.format is not None, histograms=not settings.disk_budget_gb
+            )
         if alerts := alert_sink(self.directory, settings, self.description, open_now=not is_rollback):
             self._sinks["alerts"] = alerts
+        self._disk_budget = DiskBudget(self, settings) if settings.disk_budget_gb else None
+        if self._disk_budget:
+            self._sinks["thinned files"] = self._disk_budget
         self._change_lock = threading.RLock()  # a signal handler may close the monitor in the middle of a change
         self._latest_step = description.first_step - 1
         self._first_unflushed: int | None = None
@@ -125,6 +131,7 @@ class Launch:
         if self._first_unflushed is None:
             self._first_unflushed = record.step
             self._restore_directory()
+        style = self._disk_budget.restyle(style, record) if self._disk_budget else style
         shown, sizes = style.apply(record), Counter[str]()
         for part, sink in self._sinks.items():
             if part in self._outages and self._outages.allows(part):

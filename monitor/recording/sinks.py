@@ -96,16 +96,17 @@ class CsvSink:
 class EventSink:
     """The headline file holds scalars, histograms and incidents. With `every_kind`, each other kind has its own."""
 
-    def __init__(self, directory: Path, every_kind: bool) -> None:
+    def __init__(self, directory: Path, every_kind: bool, histograms: bool = True) -> None:
         self._directory = directory
         self._every_kind = every_kind
+        self._histograms = histograms
         self._files: dict[str, EventFile] = {}
 
     def write(self, record: StepRecord, incidents: Sequence[Incident], style: Presentation) -> Mapping[str, int]:
         summaries = {"": [encode_incidents(incidents)]}
         sizes = {}
         for kind, table in record.tables.items():
-            headline = kind == "scalars" or kind.startswith(HISTOGRAM_PREFIX)
+            headline = kind == "scalars" or (self._histograms and kind.startswith(HISTOGRAM_PREFIX))
             if headline or self._every_kind:
                 summary = encode_table(table)
                 summaries.setdefault("" if headline else kind, []).append(summary)

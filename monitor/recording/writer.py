@@ -13,6 +13,7 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 
 from monitor.messages import logger
+from monitor.recording.costs import COSTS
 
 CAPACITY = 64
 TICK_SECONDS = 0.5
@@ -99,6 +100,7 @@ class Writer:
     def _do(self, job: Job) -> None:
         self._busy_since = time.monotonic()
         try:
-            job()
+            with COSTS.in_background():
+                job()
         except BaseException:  # jobs report their own faults; the thread must outlive even a callback's sys.exit
             logger.exception("A write failed.")

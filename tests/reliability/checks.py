@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from records.written_dumps import answer
 from records.written_runs import event_values
+from reliability.jobs import Training
 from support.oracle import summary
 
 from dumps_to_tb import load_run
-from reliability.jobs import Training
 
 
 def assert_unharmed(steps, digest, lr=0.01):

@@ -6,10 +6,10 @@ import signal
 
 import pytest
 from records.written_dumps import answer, trainermon
+from reliability.checks import assert_all_is_there_or_told, assert_files_open, assert_true, assert_unharmed
 from support.dumps import Files
 
 from dumps_to_tb import load_run
-from reliability.checks import assert_all_is_there_or_told, assert_files_open, assert_true, assert_unharmed
 
 pytestmark = pytest.mark.slow
 
