@@ -32,7 +32,7 @@ def test_a_rows_column_is_not_shown_as_a_call(tmp_path):
 
 
 def test_incidents_of_all_ranks_fold_under_the_earliest_cause(tmp_path):
-    write_launch(rank_directory(tmp_path, 0), [], incidents=[replace(incident(7, 0, "w", "reduce"), rule="straggler")])
+    write_launch(rank_directory(tmp_path, 0), [], incidents=[incident(7, 0, "w", "reduce")])
     gaps = [Gap("attention", "out of memory", 3)]
     write_launch(rank_directory(tmp_path, 1), [], incidents=[incident(7, 1, last_step=9)], gaps=gaps, closed=False)
     result = report(tmp_path)

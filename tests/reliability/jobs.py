@@ -4,12 +4,14 @@ A job works in its current directory. It says how far it is by lines in the file
 `wait_for`. Step n of every job sees the same batch, so any two jobs can be compared bit for bit.
 """
 
+import ctypes
 import hashlib
 import itertools
 import json
 import os
 import random
 import resource
+import shutil
 import signal
 import sys
 import tempfile
@@ -240,14 +242,15 @@ def serve():
 
 def on_a_small_disk(job):
     """A file system of 8 MiB that only this process sees. What the job leaves on it is copied out."""
-    import ctypes
-    import shutil
-
-    libc, own_mounts, private = ctypes.CDLL(None), 0x20000, 0x44000
-    if sys.platform != "linux" or libc.unshare(own_mounts) or libc.mount(None, b"/", None, private, None):
-        return mark("no small disk")
-    if libc.mount(b"none", b"disk", b"tmpfs", 0, b"size=8m"):
-        return mark("no small disk")
+    libc, own_mounts, all_private = ctypes.CDLL(None), 0x20000, 0x44000
+    if (
+        sys.platform != "linux"
+        or libc.unshare(own_mounts)
+        or libc.mount(None, b"/", None, all_private, None)
+        or libc.mount(b"none", b"disk", b"tmpfs", 0, b"size=8m")
+    ):
+        mark("no small disk")
+        return
     job()
     shutil.copytree("disk", "copy")
     libc.umount2(b"disk", 2)

@@ -6,10 +6,12 @@ import time
 
 import pytest
 from records.written_dumps import answer
+from records.written_runs import rank_directory, table, write_launch
 from reliability.checks import assert_all_is_there_or_told, assert_files_open, assert_true, assert_unharmed
 from support.dumps import Files
 
 from dumps_to_tb import load_dump, load_run
+from monitor.records.description import Gap
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::monitor.TrainerMonWarning")]
 
@@ -89,3 +91,16 @@ def test_a_dump_is_read_while_it_grows_and_after_a_kill(start, tmp_path, seed):
     last = max(int(path.parts[-3][4:]) for path in dump.glob("step*/*/dump.json"))
     for row in opened.stats(step=last).dropna(subset="max").itertuples():
         assert opened.tensor(row.name, row.slot, step=last).max() == pytest.approx(row.max)
+
+
+def test_steps_between_a_killed_launch_and_the_next_are_told(tmp_path):
+    def launch(tag, steps, **described):
+        rows = [table("scalars", step, ["loss"], value=1.0) for step in steps]
+        write_launch(rank_directory(tmp_path, tag=tag * 8), rows, launch_id=tag, first_step=steps[0], **described)
+
+    launch("a", range(5), closed=False, started_at=1.0, gaps=[Gap("attention", "no memory", 2)])
+    launch("b", range(8, 12), closed=False, started_at=2.0, gaps=[Gap("attention", "run again", 11)])
+    launch("c", range(10, 20, 5), closed=False, started_at=3.0, config={"step_interval": 5})
+    launch("d", range(19, 21), started_at=4.0)
+    gaps = [(gap["part"], gap["first_step"], gap["last_step"]) for gap in answer("report", tmp_path)["gaps"]]
+    assert gaps == [("attention", 2, 7), ("all rows", 5, 7)]
