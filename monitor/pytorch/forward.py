@@ -51,6 +51,10 @@ class ForwardTracker:
         self._surveyed: int | None = None
         self._in_graphs: set[Site] = set()
         """The modules whose calls a compiled graph is to report."""
+        self._always: set[Site] = set()
+        """The modules that thinned steps record too: the outermost, and the first with rows, which sizes the batch."""
+        self._has_first = False
+        self._taken_off: list[CallHooks] | None = None
 
     def attach(self) -> None:
         sites = [site for site in self._context.inventory.sites if not isinstance(site.module, torch.jit.ScriptModule)]
@@ -72,6 +76,7 @@ class ForwardTracker:
 
     def detach(self) -> None:
         self.unwind()
+        self._fit_hooks(is_thinned=False)
         self._regions.survey()
         compiled = {site.module for site in self._regions.inside}
         while self._hooks:
@@ -106,6 +111,21 @@ class ForwardTracker:
             self._context.emit("end_forward")
             for lifted in self._lifted.values():
                 lifted.restore()
+        self._fit_hooks(self._recorder.is_thinned)
+
+    def _fit_hooks(self, is_thinned: bool) -> None:
+        """A module with hooks is slow to call even if they do nothing. Dynamo would compile it again without them."""
+        if is_thinned and not self._regions.touched:
+            if self._taken_off is None:
+                stay = {site.module for site in (*self._always, *self._lifted)}
+                self._taken_off = [hooks for module, hooks in self._hooks.items() if module not in stay]
+                self._taken_off = [hooks for hooks in self._taken_off if hooks.is_alone and not hooks.is_in_a_graph]
+                for hooks in self._taken_off:
+                    hooks.remove()
+        elif self._taken_off is not None:
+            for hooks in self._taken_off:
+                hooks.add()
+            self._taken_off = None
 
     def _fail(self, error: Exception) -> None:
         self._recorder.fail(MODULE_CALLS, error)
@@ -154,7 +174,10 @@ class ForwardTracker:
             forward = outer.forward if outer else None if stack else self._start(site, args)
             if forward is None or MODULE_CALLS in self._recorder.switched_off:
                 stack.append((site, None, ()))
-            else:
+            elif not (stack and self._recorder.is_thinned) or site in self._always:
+                if not (stack and self._has_first):
+                    self._always.add(site)
+                    self._has_first = self._has_first or site.key in self._context.selection.activations
                 visit = Visit(site, forward.new_origin(site, site.vpp_stage), forward, not stack)
                 probes = self._in_detail(site, listeners[True]) if forward.detailed else listeners[False]
                 stack.append((site, visit, probes))
@@ -205,6 +228,7 @@ class ForwardTracker:
             return None
         self._context.backward.running = False  # a backward that raised never ended
         self._recorder.begin()
+        self._fit_hooks(self._recorder.is_thinned)
         if self._recorder.active and self._first_step is None:
             self._first_step = self._recorder.step
         detailed = self._recorder.features_due or self._recorder.step == self._first_step

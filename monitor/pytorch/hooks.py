@@ -19,6 +19,7 @@ from monitor.pytorch.private import (
     in_functorch,
     tracing_state,
 )
+from monitor.recording.costs import COSTS
 from monitor.recording.hook_tables import OUR_IDS, hide_from_copies, remove_hook, users_hooks
 
 Hook = Callable[..., None]
@@ -49,6 +50,7 @@ def shield(callback: Callable[..., object], fail: Callable[[Exception], None]) -
     """Selective checkpointing, for one, would take our operators for the model's and corrupt its gradients."""
 
     def shielded(*args: Any) -> None:
+        mark = COSTS.now() - COSTS.spent
         try:
             with DisableTorchFunction():
                 if dispatch_depth():
@@ -58,6 +60,7 @@ def shield(callback: Callable[..., object], fail: Callable[[Exception], None]) -
                     callback(*args)
         except Exception as error:
             fail(error)
+        COSTS.spent = COSTS.now() - mark
 
     # Keeps torch from warning that a pickled tensor loses this hook.
     shielded.__torch_unserializable__ = True  # type: ignore[attr-defined]
@@ -98,6 +101,11 @@ class ModuleHooks:
         self._module = module
         self._before, self._after = before, after
         self._id: int | None = None
+
+    @property
+    def is_alone(self) -> bool:
+        """Whether the module has no other hooks, among which these would lose their place if taken off."""
+        return len(self._module._forward_pre_hooks) == len(self._module._forward_hooks) == 1
 
     def add(self) -> None:
         if self._id is not None:

@@ -45,6 +45,8 @@ class OptimizerState(Probe):
         return self.features.optimizer_state
 
     def after_update(self, update: Update) -> None:
+        if self.recorder.is_thinned:
+            return
         frame = self.recorder.frame
         by_key: defaultdict[Any, dict[Weight, Tensor]] = defaultdict(dict)
         for weight in update.weights:
@@ -72,6 +74,8 @@ class MomentumAgreement(Probe):
         return self.features.momentum_agreement
 
     def gradients_ready(self, update: Update) -> None:
+        if self.recorder.is_thinned:
+            return
         pairs = {}
         for weight in update.weights:
             gradient, momentum = self.context.gradient_of(weight), _momentum(update, weight)
@@ -98,6 +102,8 @@ class AdamRatio(Probe):
 
     def after_update(self, update: Update) -> None:
         if update.optimizer is None or not (self.recorder.features_due or self.features.adam_ratio_every_step):
+            return
+        if self.recorder.is_thinned:
             return
         groups = update.groups
         histogram = self.recorder.features_due and self.recorder.settings.histograms is not False

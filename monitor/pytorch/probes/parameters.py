@@ -34,6 +34,8 @@ class Parameters(Probe):
 
     @torch.no_grad()
     def before_update(self, update: Update) -> None:
+        if self.recorder.is_thinned:
+            return
         histogram = self.features.parameters and self.context.wants_histograms()
         rows = self.context.read_values(update.weights, histogram)
         if self.features.parameters:

@@ -1,0 +1,201 @@
+"""overhead_budget. No test reads the real clock for its result: costs are made up, or the budget is out of all reach."""
+
+import itertools
+import random
+import time
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from support.loop import Loop
+from support.models import Lambda, sgd
+from torch import nn
+
+from benchmarks.zoo import cases
+from benchmarks.zoo.healthy import HEALTHY
+from monitor import TrainerMon, TrainingStopped
+from monitor.config import load_settings
+from monitor.messages import InputError
+from monitor.recording.costs import COSTS
+from monitor.recording.overhead import LEAST_SHARE, WARM_UP, OverheadBudget, Totals
+from monitor.recording.schedule import Schedule
+from monitor.records.thinning import is_sampled
+
+NOTHING = {"overhead_budget": 1e-9}
+
+
+def simulate(budget, thinned, full, features, background=0.0, steps=4000):
+    """A plain step takes 1. Returns the overhead, and the detail of each step."""
+    noise, details, wall, spent = random.Random(0), [], 0.0, 0.0
+    schedule, planner = Schedule(load_settings({}), 0, 0), OverheadBudget(budget, 50)
+    for step in range(steps):
+        details.append(
+            "thinned" if schedule.is_thinned(step) else "features" if schedule.has_features(step) else "full"
+        )
+        cost = {"thinned": thinned, "full": full, "features": features}[details[-1]] * noise.uniform(0.9, 1.1)
+        wall, spent = wall + cost + noise.uniform(0.9, 1.1), spent + cost
+        schedule.count(step)
+        planner.add_step(details[-1], Totals(wall, spent, background * spent))
+        schedule.plan = planner.plan
+    return spent * (1 + background) / steps, details, planner
+
+
+def marked(run):
+    return set(run.stats("scalars", names="thinned").step)
+
+
+def finish(recording):
+    return recording.finish(
+        gaps=len([gap for gap in gaps_after_close(recording) if "overhead_budget" in gap["reason"]])
+    )
+
+
+def gaps_after_close(recording):
+    for monitor in recording.monitors:
+        monitor.close()
+    return recording.gaps()
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_any_budget_in_reach_is_kept_and_mostly_used(seed):
+    draw = random.Random(seed)
+    full = 10 ** draw.uniform(-1.3, 0.3)
+    costs = (full * draw.uniform(0.02, 0.1), full, full * draw.uniform(2, 10))
+    budget = full * draw.uniform(0.4, 0.9)
+    overhead, _, planner = simulate(budget, *costs, background=draw.uniform(0, 0.5))
+    assert 0.7 * budget < overhead <= budget
+    assert not planner.is_out_of_reach
+
+
+def test_features_go_first_and_nothing_goes_within_the_budget():
+    _, details, _ = simulate(0.05, 0.001, 0.02, 4)
+    assert "thinned" not in details
+    assert 10 < details.count("features") < 40
+    assert simulate(0.05, 0.001, 0.02, 0.5)[1] == (["features"] + ["full"] * 49) * 80
+
+
+def test_a_budget_out_of_reach_keeps_the_least_share():
+    _, details, planner = simulate(0.01, 0.05, 0.5, 1)
+    assert planner.is_out_of_reach
+    assert details.count("full") == pytest.approx(WARM_UP + 4000 * LEAST_SHARE, abs=4)
+
+
+@pytest.mark.parametrize("share", [0.5, 1 / 3, 0.1, 0.02])
+def test_the_sampled_steps_are_spread_out_nested_and_of_every_phase(share):
+    steps = np.array([step for step in range(20_000) if is_sampled(step, share)])
+    assert len(steps) == pytest.approx(20_000 * share, abs=5)
+    assert np.diff(steps).max() <= 2 / share
+    assert all(is_sampled(int(step), 1.5 * share) for step in steps)
+    assert all(len(set(steps % period)) == period for period in range(2, 11))
+
+
+@pytest.mark.parametrize(
+    ("given", "meant"), [(0.02, 0.02), ("2.5 %", 0.025), (1, 1), (3, None), ("2", None), (0, None)]
+)
+def test_the_budget_is_a_part_or_a_percentage(given, meant):
+    if meant is None:
+        with pytest.raises(InputError, match="overhead_budget"):
+            TrainerMon({"overhead_budget": given})
+    else:
+        assert load_settings({"overhead_budget": given}).overhead_budget == meant
+
+
+def test_the_cost_is_measured_and_the_plan_follows_it(recording, monkeypatch):
+    """Each look at this clock takes a tick, and training takes as many as the test says."""
+    ticks, training = itertools.count(), [0]
+    monkeypatch.setattr(COSTS, "now", lambda: next(ticks) + training[0])
+    monkeypatch.setattr(time, "thread_time", lambda: 0.0)
+    loop = Loop(recording, {"overhead_budget": 0.1})
+    for step in range(120):
+        training[0] += 10 if 30 <= step < 70 else 10**5
+        loop.run()
+    run = finish(recording)
+    assert set(range(45, 50)) <= marked(run) <= set(range(31, 85))
+    overhead = run.stats("scalars", names="overhead").set_index("step").value
+    assert 0 < overhead[29] < overhead[70] < 0.01
+
+
+def test_thinning_changes_no_bit_and_no_row_that_it_keeps(recording, tmp_path, caplog):
+    states, runs = [], []
+    for config in ({}, NOTHING):
+        recording.directory = tmp_path / str(len(runs))
+        states.append(Loop(recording, config).run(120).state())
+        runs.append(finish(recording))
+    plain, thinned = runs
+    assert all(map(torch.equal, *states))
+    full = set(range(120)) - marked(thinned)
+    assert set(range(WARM_UP)) < full
+    assert len(full) < WARM_UP + 6
+    for kind in ("grad_reduced", "update", "exp_avg", "param_updated"):
+        pd.testing.assert_frame_equal(thinned.stats(kind), plain.stats(kind, steps=full))
+    for kind, names in (("scalars", ["loss", "lr", "grad_norm"]), ("actv", [".input", ".output"])):
+        pd.testing.assert_frame_equal(thinned.stats(kind, names=names), plain.stats(kind, names=names))
+    pd.testing.assert_frame_equal(thinned.stats("actv", steps=full), plain.stats("actv", steps=full))
+    assert set(thinned.stats("actv", steps=marked(thinned)).name) == {".input", ".output"}
+    assert thinned.incidents == thinned.diagnose() == []
+    assert caplog.text.count("costs more than overhead_budget") == 1
+
+
+@pytest.mark.parametrize(
+    ("fault", "phase", "name"),
+    [("data", "data", ""), ("log", "forward", "1"), ("root", "backward", "1"), ("target", "loss", "loss")],
+)
+def test_a_nan_in_a_thinned_step_is_dated_and_placed(recording, fault, phase, name):
+    now = [None]
+    kinks = {"log": lambda x: (x - 99).log(), "root": lambda x: x + (x * 0).sqrt()}
+    model = nn.Sequential(nn.Linear(8, 8), Lambda(lambda _, x: kinks.get(now[0], torch.tanh)(x)), nn.Linear(8, 2))
+    optimizer = sgd(model)
+    monitor = recording.start(model, optimizer, NOTHING)
+    for step in range(26):
+        now[0] = fault if step == 20 else None
+        inputs, targets = (torch.randn(5, n) / (now[0] != which) for n, which in ((8, "data"), (2, "target")))
+        loss = (model(inputs) - targets).square().mean()
+        optimizer.zero_grad(), loss.backward(), optimizer.step(), monitor.log(loss=loss)
+    run = finish(recording)
+    assert [(one.rule, one.step, one.phase, one.name) for one in run.incidents] == [("non_finite", 20, phase, name)]
+    assert run.incidents[0].evidence["thinned"]
+    assert max(marked(run)) == 20
+    assert [(one.step, one.phase) for one in run.diagnose()] == [(20, phase)]
+
+
+def test_a_weight_that_goes_bad_in_a_thinned_step_is_told_from_a_mask(recording):
+    loop = Loop(recording, NOTHING)
+    with torch.no_grad():
+        loop.model[0].bias[0] = -torch.inf  # the rectifier makes it 0
+    loop.run(20)
+    assert loop.found() == []
+    loop.optimizer.state[loop.model[2].bias]["exp_avg"][0] = torch.nan
+    (found,) = loop.run(1).monitor.incidents
+    assert (found.step, found.phase, found.name) == (20, "update", "2.bias")
+
+
+def test_a_thinned_step_can_be_stopped_and_its_spike_is_found(recording):
+    loop = Loop(recording, NOTHING | {"stop_on": "non_finite"}).run(30).run(1, targets=1000).run(30)
+    before = loop.state()
+    with pytest.raises(TrainingStopped):
+        loop.run(1, inputs=torch.nan)
+    assert all(map(torch.equal, before, loop.state()))
+    assert loop.found() == [("spike", 30), ("non_finite", 61)]
+    assert {30, 61} <= marked(finish(recording))
+
+
+def test_a_slow_fault_is_one_incident_from_the_full_steps(recording, monkeypatch):
+    monkeypatch.setattr("monitor.recording.overhead.LEAST_SHARE", 0.2)
+    loop = Loop(recording, NOTHING, lambda parameters: torch.optim.Adam(list(parameters)[2:])).run(120)
+    assert loop.found() == [("stale_optimizer", 0)]
+    run = finish(recording)
+    assert len(marked(run)) > 60
+    assert [(one.rule, one.step) for one in run.diagnose()] == loop.found()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "scenario", ["scaler_that_skips", "freezing_and_unfreezing", "variable_sizes", "two_optimizers_in_turn"]
+)
+def test_a_thinned_healthy_run_is_silent(recording, scenario):
+    job, steps, _ = cases.build(scenario, HEALTHY[scenario][1][0], 2)
+    monitor, _ = job.run(min(steps, 150), {"output_dir": recording.directory, **NOTHING})
+    run = finish(recording)
+    assert len(marked(run)) > 100
+    assert monitor.incidents == run.diagnose() == []
