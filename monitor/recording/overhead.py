@@ -88,7 +88,7 @@ class OverheadBudget:
         while extra > room * stretch and stretch < longest:
             stretch *= 2
         left = _AIM * allowed - extra / stretch
-        share = 1.0 if full <= max(left, thinned) else (left - thinned) / (full - thinned)
+        share = 1.0 if full <= left else (left - thinned) / (full - thinned) if thinned < left else 0.0
         self.plan = Plan(max(share, LEAST_SHARE), stretch)
         least = thinned + LEAST_SHARE * (full - thinned)
         self.is_out_of_reach = len(self._costs.get("thinned", ())) == _SAMPLES and least > allowed

@@ -1,4 +1,4 @@
-"""overhead_budget. No test reads the real clock for its result: costs are made up, or the budget is out of all reach."""
+"""overhead_budget. No result rests on the real clock: costs are made up, or the budget is out of all reach."""
 
 import itertools
 import random
