@@ -28,7 +28,7 @@ _MSPROBE = Precision(decimals=6)
 _FLOAT32 = Precision()
 _CLOCK = re.compile(
     r"(^|[\W_])(\w*time|timestamp|clock|elapsed|duration|latency|ms|secs?|seconds?|per_s|throughput|speed|fps|mfu"
-    r"|tflops|mem|memory)($|[\W_])|/s$",
+    r"|tflops|mem|memory|overhead|thinned)($|[\W_])|/s$",
     re.IGNORECASE,
 )
 _OTHER_MEANING = {
