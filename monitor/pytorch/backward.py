@@ -29,6 +29,8 @@ class BackwardTracker:
     def __init__(self, recorder: Recorder, emit: Callable[[str], None]) -> None:
         self.running = self.ever_ran = False
         self.micro_step = 0
+        self.noticed_at: object = None
+        """Where no module has hooks: the parameter that had its new gradient before the backward was noticed."""
         self.scale: Scale = 1.0
         self.read_scale: Callable[[], Scale | None] = lambda: None
         self.on_end: Callable[[], None] = lambda: None
@@ -47,7 +49,7 @@ class BackwardTracker:
                     if node is not None:
                         node.register_prehook(partial(self._arrive, forward))
 
-    def reach(self, forward: Forward | None = None, *, recomputing: bool = False) -> bool:
+    def reach(self, forward: Forward | None = None, *, recomputing: bool = False, at: object = None) -> bool:
         """Called by every gradient hook. False if there is nothing to record."""
         recorder = self._recorder
         if not self.attached or (forward is not None and forward.expired):
@@ -57,6 +59,7 @@ class BackwardTracker:
         if not self.running:
             # A gradient penalty's backward, which builds a graph, is part of the forward.
             ends_micro_step = recomputing or not torch.is_grad_enabled()
+            self.noticed_at = at
             self._start(None if forward is None else forward.micro_step, ends_micro_step)
         return recorder.active
 

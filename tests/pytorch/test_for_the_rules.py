@@ -43,6 +43,19 @@ def test_only_gradients_that_were_not_zeroed_are_recorded_as_carried(recording, 
     oracle.assert_table(rows, left)
 
 
+@pytest.mark.parametrize("zeroes", [True, False])
+def test_with_no_hook_on_a_module_a_new_gradient_is_not_taken_for_a_carried_one(recording, zeroes):
+    model = mlp()
+    recording.start(model, optimizer := sgd(model), {"leave_graph_alone": True})
+    for _ in range(3):
+        model(torch.randn(5, 8)).square().mean().backward()
+        optimizer.step()
+        if zeroes:
+            optimizer.zero_grad()
+    found = [incident.rule for incident in recording.finish(gaps=1).incidents]
+    assert found == ([] if zeroes else ["gradients_not_zeroed"])
+
+
 def test_an_optimizer_that_accumulates_over_the_others_steps_carries_nothing(recording):
     model = mlp()
     often, seldom = sgd(model[0]), sgd(model[2])

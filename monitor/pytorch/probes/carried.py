@@ -48,6 +48,7 @@ class CarriedGradients(Probe):
         used, self._used = self._used, []
         if self.recorder.step - self._used_in > 1:  # the steps between were not recorded
             self._rows.clear()
+        used = [weight for weight in used if weight.parameter is not self.context.backward.noticed_at]
         left = {weight: gradient for weight in used if (gradient := _left_on(weight)) is not None}
         if left:
             self._rows |= self.context.read_each(list(left), list(left.values()))

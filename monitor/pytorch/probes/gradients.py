@@ -138,7 +138,7 @@ class Gradients(Probe):
     def _accumulated(self, track: _Track, parameter: Tensor) -> None:
         arriving, track.arriving = track.arriving, None
         context, accumulated = self.context, parameter.grad
-        if self.part in self.recorder.switched_off or not context.backward.reach() or accumulated is None:
+        if self.part in self.recorder.switched_off or not context.backward.reach(at=parameter) or accumulated is None:
             return
         self._changed[track], self._arrival_order[track] = False, None
         if context.main_gradient_of(track.weight) is not None:  # `.grad` is then only a placeholder
