@@ -49,6 +49,7 @@ NEEDS: dict[str, tuple[str, ...]] = {
     "attention": (*_MODES, "torch._C._EnableTorchFunction"),
     "replay": (*_DUMPS, "torch._C._EnableTorchFunction", "torch.utils._pytree.tree_map"),
     "communication": ("torch._C.DispatchKey",),
+    "gradients": ("torch.autograd.Variable._execution_engine",),
     "this rank's own gradients": _BACKWARD,
     "this rank's own time": _BACKWARD,
     DUMPS: _DUMPS,

@@ -23,9 +23,12 @@ class Subgraphs:
 
 @cache
 def can_observe_graphs() -> bool:
-    for question in (_takes_side_effects, _started_with_gradients):
-        torch.compiler.assume_constant_result(question)
-    return define_operators() is not None
+    try:
+        for question in (_takes_side_effects, _started_with_gradients):
+            torch.compiler.assume_constant_result(question)
+        return define_operators() is not None
+    except Exception:  # a torch in which these have changed; it is said if anything is compiled
+        return False
 
 
 def trace_call(port: Port, module: nn.Module, value: Any, leaving: bool) -> None:
