@@ -29,6 +29,8 @@ class Judge:
 
     def __init__(self, options: Options, output: Path, say: Callable[[str], None], *, resume: bool) -> None:
         self._options, self._output, self._say, self._resume = options, output, say, resume
+        self.sources: dict[tuple[int, int, str], str] = {}
+        """`file:line` of the calls that did not pass."""
         self._checker = Checker(options)
         self._results: list[ResultFiles] = []
         self._taken: set[tuple[int, int, int]] = set()
@@ -89,10 +91,15 @@ class Judge:
             values = arrived.tensor(leaf.get("data_name"))
             return forward.tensor(leaf.get("data_name")) if values is None else values
 
-        entries = CallEntries(forward.sent.entry(), [] if is_forward else [sent.entry()])
-        return self._checker.check_entries(
+        entry = forward.sent.entry()
+        entries = CallEntries(entry, [] if is_forward else [sent.entry()])
+        verdicts = self._checker.check_entries(
             entries, load, framework=sent.framework, step=sent.step, rank=sent.rank, forward=is_forward
         )
+        for verdict in verdicts:
+            if verdict.status in ("warning", "error") and entry.source:
+                self.sources[verdict.key] = entry.source
+        return verdicts
 
     def _count_try(self, sender: Arrivals, arrived: Arrived) -> None:
         if sender not in self._not_begun:

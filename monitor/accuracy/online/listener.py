@@ -43,6 +43,7 @@ class Listening:
 class Heard:
     directories: list[Path]
     """Of the results. There are several where a rank sent a step again."""
+    sources: dict[tuple[int, int, str], str]
     caveats: list[str]
     """A sentence for each thing that was not judged."""
 
@@ -69,10 +70,11 @@ def listen(listening: Listening, options: Options, output: Path, say: Say, *, re
             stack.callback(judge.close)
             loop = _Loop(listening, inbox, judge, say, stopped)
             loop.run()
+        heard = Heard(judge.directories, judge.sources, loop.caveats())
         if loop.all_ended():
             for sender in loop.senders.values():
                 shutil.rmtree(sender.directory, ignore_errors=True)
-        return Heard(judge.directories, loop.caveats())
+        return heard
 
 
 class _Loop:
