@@ -33,7 +33,7 @@ class Levels(Remembers):
         usable = (values > 0) & (values < np.inf)
         values = np.where(usable, values, np.nan)
         self.count = self.count + usable
-        moved = self.typical * np.clip(values / self.typical, 0.1, 10) ** np.maximum(1 / self.count, 0.1)
+        moved = self.typical * np.minimum(np.maximum(values / self.typical, 0.1), 10) ** np.maximum(1 / self.count, 0.1)
         self.typical = np.where(usable, np.where(self.count == 1, values, moved), self.typical)
         self.high = np.fmax(self.high * _FADE, values if calm else self.typical)
 

@@ -33,6 +33,13 @@ def _warn_of(rule: str, error: Exception, step: int) -> None:
     warn(f"The rule {rule} failed at step {step} and is switched off: {type(error).__name__}: {error}")
 
 
+@contextmanager
+def _quiet_numpy() -> Iterator[None]:
+    """As a decorator, `np.errstate` itself would share its saved state between threads before NumPy 2."""
+    with np.errstate(all="ignore"):
+        yield
+
+
 class Diagnosis:
     def __init__(
         self,
@@ -83,6 +90,7 @@ class Diagnosis:
         for rule in self._rules:
             rule.options = getattr(settings, rule.name, rule.options)
 
+    @_quiet_numpy()
     def observe(self, record: StepRecord) -> None:
         """Takes steps in rising order, and the last one again for its late scalars."""
         last = self._step
@@ -104,6 +112,7 @@ class Diagnosis:
             if not late or rule.sudden or isinstance(rule, Custom):
                 self._run(rule, self._view(record) if late and not rule.sudden else step)
 
+    @_quiet_numpy()
     def screen(self, record: StepRecord, custom: Set[str]) -> list[Finding]:
         """What is wrong in a step whose update is still to come. It opens no incident.
 
@@ -114,8 +123,10 @@ class Diagnosis:
         step, found = self._view(record), list[Finding]()
         for rule in self._active(step):
             if rule.sudden or (isinstance(rule, Custom) and rule.name in custom):
-                with self._guard(rule, step):
+                try:
                     found += ((rule, anomaly) for anomaly in islice(rule.check(step), 1))
+                except Exception as error:
+                    self._switch_off(rule, error, step)
         return found
 
     def confirm(self, finding: Finding) -> int:
@@ -124,6 +135,7 @@ class Diagnosis:
         numbers = [number for number, found in self.touched.items() if any(rule is finding[0] for rule, _ in found)]
         return numbers[0] if numbers else self._add(*finding, self._step)
 
+    @_quiet_numpy()
     def state_dict(self) -> dict[str, Any]:
         self._learn()
         names = {family: [list(label) for label in slots.labels] for family, slots in self._families.items()}
@@ -148,9 +160,11 @@ class Diagnosis:
         return [rule for rule in rules if rule.sees_thinned_steps] if step.is_thinned else rules
 
     def _run(self, rule: Rule[Any], step: Step) -> None:
-        with self._guard(rule, step):
+        try:
             for anomaly in islice(rule.check(step), _MAX_ANOMALIES):
                 self._add(rule, anomaly, step)
+        except Exception as error:
+            self._switch_off(rule, error, step)
 
     def _add(self, rule: Rule[Any], anomaly: Anomaly, step: Step) -> int:
         if step.is_thinned and anomaly.step in (None, step.number) and not isinstance(rule, Custom):
@@ -168,19 +182,15 @@ class Diagnosis:
             self._learnt = True
             step.calm = self._last_shock is None or step.number - self._last_shock > AFTERMATH
             for rule in self._active(step):
-                if type(rule).learn is not Rule.learn:
-                    with self._guard(rule, step):
-                        rule.learn(step)
+                try:
+                    rule.learn(step)
+                except Exception as error:
+                    self._switch_off(rule, error, step)
 
-    @contextmanager
-    def _guard(self, rule: Rule[Any], step: Step) -> Iterator[None]:
-        try:
-            with np.errstate(all="ignore"):
-                yield
-        except Exception as error:
-            self._failed.add(rule.name)
-            rule.wants_detail, self._unchecked = False, None
-            self._on_failure(rule.name, error, step.number)
+    def _switch_off(self, rule: Rule[Any], error: Exception, step: Step) -> None:
+        self._failed.add(rule.name)
+        rule.wants_detail, self._unchecked = False, None
+        self._on_failure(rule.name, error, step.number)
 
     def _note_kinds(self, record: StepRecord) -> None:
         for kind, table in record.tables.items():

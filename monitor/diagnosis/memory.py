@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator, Mapping
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
 from monitor.records.table import Bools, Floats, Ints
+
+T = TypeVar("T")
 
 _DENSE = 10
 """Between samples that are this near, nothing is guessed."""
@@ -47,6 +49,14 @@ class Slots(dict[tuple[int, str, int], int]):
 
     def __init__(self) -> None:
         self.labels: list[tuple[int, str, int]] = []
+        self._derived: dict[tuple[str, str], tuple[Any, Any]] = {}
+
+    def derived(self, kind: str, what: str, source: Any, make: Callable[[], T]) -> T:
+        """What `make` gave in the last step, if its source is still the same. Nobody may change the result."""
+        last = self._derived.get((kind, what))
+        if last is None or last[0] != source:
+            last = self._derived[kind, what] = source, make()
+        return last[1]
 
     def __missing__(self, label: tuple[int, str, int]) -> int:
         self[label] = len(self.labels)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 
@@ -27,6 +27,7 @@ _PARAMETER_KINDS = {
 Families = defaultdict[str, Slots]
 
 
+@lru_cache(maxsize=256)
 def _family(kind: str) -> str:
     """Kinds of one family share their slots, so their arrays line up."""
     if kind in _PARAMETER_KINDS or is_optimizer_state(kind):
@@ -74,17 +75,22 @@ class Step:
             self._slotted.add(family)
             for other, rows in self._rows.items():
                 if _family(other) == family:
-                    rows.slots  # noqa: B018  (gives new names their slots, before any array is sized)
+                    rows.placement  # noqa: B018  (gives new names their slots, before any array is sized)
         return self._families[family].labels
 
     def dense(self, kind: str, op: str) -> Floats:
         """A value for each slot: the largest where it has several rows, and NaN where it has none."""
-        if (kind, op) not in self._dense:
-            values, rows = np.full(len(self.labels(kind)), np.nan), self.rows(kind)
-            if rows:
-                np.fmax.at(values, rows.slots, rows[op])
-            self._dense[kind, op] = values
-        return self._dense[kind, op]
+        values = self._dense.get((kind, op))
+        if values is None:
+            values = self._dense[kind, op] = np.empty(len(self.labels(kind)))
+            values.fill(np.nan)
+            if (rows := self._rows.get(kind)) is not None:
+                slots, are_distinct = rows.placement
+                if are_distinct:
+                    values[slots] = rows[op]
+                else:
+                    np.fmax.at(values, slots, rows[op])
+        return values
 
     def row_of(self, kind: str, slot: int) -> tuple[TensorRows, int]:
         rows = self._rows[kind]

@@ -66,9 +66,10 @@ class TensorRows:
     def __init__(self, table: Table, slots: Slots | None = None) -> None:
         self.table = table
         self._slots = Slots() if slots is None else slots
+        self._length = len(table.name)
 
     def __len__(self) -> int:
-        return len(self.table)
+        return self._length
 
     def __getitem__(self, op: str) -> Floats:
         """A column, or one of the properties below; NaN where it was not recorded."""
@@ -83,11 +84,20 @@ class TensorRows:
     def stages(self) -> list[int]:
         return self.table.keys["vpp_stage"].tolist()
 
-    @cached_property
+    @property
     def slots(self) -> Ints:
-        part = self.table.keys.get("head")
-        labels = zip(self.stages, self.table.name.tolist(), repeat(0) if part is None else part.tolist(), strict=False)
-        return np.fromiter(map(self._slots.__getitem__, labels), np.int64, len(self))
+        return self.placement[0]
+
+    @cached_property
+    def placement(self) -> tuple[Ints, bool]:
+        """Each row's slot, and whether no two rows share one."""
+        names, heads = self.table.name.tolist(), self.table.keys["head"].tolist() if "head" in self.table.keys else None
+
+        def find() -> tuple[Ints, bool]:
+            slots = list(map(self._slots.__getitem__, zip(self.stages, names, heads or repeat(0), strict=False)))
+            return np.array(slots, np.int64), len(set(slots)) == len(slots)
+
+        return self._slots.derived(self.table.kind, "slots", (self.stages, names, heads), find)
 
     @cached_property
     def places(self) -> list[tuple[str, Side]]:
@@ -105,6 +115,8 @@ class TensorRows:
     def is_signal(self) -> Bools:
         """Neither indices, nor something that a mask has filled with a huge negative number."""
         low, high = self["min"], self["max"]
+        if not (low <= -9e3).any():
+            return self.precision != WHOLE
         masked = (low <= -9e3) & (high < low * -0.01)
         for row in np.flatnonzero(masked & (high > 0)).tolist():
             masked[row] = self.places[row] != ("", "input")  # there it is a fill value in the data
@@ -125,7 +137,7 @@ class TensorRows:
     @cached_property
     def sound(self) -> bool:
         norms = self.table.values.get("norm")
-        return (norms is not None and math.isfinite(norms.sum())) or not self.bad.any()
+        return (norms is not None and math.isfinite(np.add.reduce(norms))) or not self.bad.any()
 
     @cached_property
     def nan(self) -> Bools:
@@ -152,7 +164,8 @@ class TensorRows:
     def _from_text(self, column: str, parse: Callable[[str], float], default: float) -> Floats:
         if column not in self.table.objects:
             return np.full(len(self), default)
-        return np.fromiter(map(parse, self.table.objects[column].tolist()), np.float64, len(self))
+        texts = self.table.objects[column].tolist()
+        return self._slots.derived(self.table.kind, column, texts, lambda: np.array(list(map(parse, texts)), float))
 
     def _column(self, op: str) -> Floats:
         values = self.table.values.get(op)

@@ -17,14 +17,16 @@ from monitor.pytorch.events import Update
 from monitor.pytorch.hooks import Hook, shield
 from monitor.pytorch.inventory import Inventory, Weight
 from monitor.pytorch.measure import Meter, Scale, cuda
+from monitor.pytorch.measure.batches import Batch
 from monitor.pytorch.stacks import is_a
 from monitor.recording.probes import BaseContext, BaseProbe
 from monitor.recording.probes import add_row as add_row
 from monitor.recording.probes import add_rows as add_rows
-from monitor.recording.readings import Origin, Row, many
+from monitor.recording.readings import Block, Origin, Row, many
 from monitor.recording.recorder import Recorder
+from monitor.records.table import Floats
 
-_ORIGIN, _NAME = attrgetter("origin"), attrgetter("name")
+_ORIGIN, _NAME, _PARAMETER = map(attrgetter, ("origin", "name", "parameter"))
 
 
 class Probe(BaseProbe["Context", Update]):
@@ -42,6 +44,7 @@ class Context(BaseContext):
         super().__init__(recorder, selection)
         self.inventory = inventory
         self.weights = [w for w in inventory.weights if (w.origin.vpp_stage, w.name) in selection.parameters]
+        self.has_homes = any(weight.home for weight in self.weights)
         self.meter = Meter(recorder.settings.eps, self._unreadable)
         self.backward = BackwardTracker(recorder, self.emit)
         self.regions = Regions(recorder, inventory)
@@ -53,17 +56,33 @@ class Context(BaseContext):
     def gradient_of(self, weight: Weight) -> Tensor | None:
         if weight.home:
             return weight.home.gradient() if weight.home.held is not None else None
-        main_grad = self.main_gradient_of(weight)
+        main_grad = None if self._main_grad is False else getattr(weight.parameter, "main_grad", None)
         return weight.parameter.grad if main_grad is None else main_grad
 
     def main_gradient_of(self, weight: Weight) -> Tensor | None:
         return None if self._main_grad is False or weight.home else getattr(weight.parameter, "main_grad", None)
 
-    def read_values(self, weights: Sequence[Weight], histogram: bool = False) -> dict[Weight, Row]:
+    def values_of(self, weights: Sequence[Weight]) -> tuple[Sequence[Weight], list[Tensor]]:
+        """The weights that are in memory, and their values."""
+        if not self.has_homes:
+            return weights, list(map(_PARAMETER, weights))
         found = {weight: values for weight in weights if (values := weight.values) is not None}
         if len(found) < len(weights):
             self.recorder.notice("weights that are swapped out", "Their values are not in memory at the step.")
-        return self.read_each(list(found), list(found.values()), histogram=histogram)
+        return list(found), list(found.values())
+
+    def block_of(self, weights: Sequence[Weight], batch: Batch, values: Floats | None = None) -> Block:
+        """A row for each weight: the batch's own statistics, unless `values` are given."""
+        origins, names = list(map(_ORIGIN, weights)), list(map(_NAME, weights))
+        values = self.meter.measure_batch(batch) if values is None else values
+        return Block(origins, names, batch.layout.shapes, batch.layout.dtype_names, values)
+
+    def record(self, kind: str, weights: Sequence[Weight], tensors: Sequence[Tensor]) -> None:
+        """Adds a row for a tensor of each weight."""
+        if batch := self.meter.batch(tensors):
+            self.recorder.frame.blocks[kind].append(self.block_of(weights, batch))
+        else:
+            add_rows(self.recorder.frame, kind, self.read_each(weights, tensors).values())
 
     def read(
         self, origin: Origin, name: str, tensor: Tensor, scale: Scale = 1.0, histogram: bool = False

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from itertools import chain
+from operator import attrgetter
 from typing import Any
 
-from monitor.recording.readings import Pending, Row
+from monitor.recording.readings import Block, Pending, Row
 from monitor.records.kinds import HISTOGRAM_PREFIX
 
 Scalar = float | Pending
+_SOURCE = attrgetter("reading.source")
 
 
 class Frame:
@@ -16,6 +19,8 @@ class Frame:
 
     def __init__(self) -> None:
         self.rows: defaultdict[str, list[Row]] = defaultdict(list)
+        self.blocks: defaultdict[str, list[Block]] = defaultdict(list)
+        """More rows, which no probe reads back."""
         self.scalars: defaultdict[str, list[Scalar]] = defaultdict(list)
         self.noticed_scalars: defaultdict[str, list[Scalar]] = defaultdict(list)
         """Ours, such as the model's own loss; a name that the user logs replaces them."""
@@ -30,7 +35,8 @@ class Frame:
         """Whether hooks left out rows at some time while it was open."""
 
     def __len__(self) -> int:
-        return sum(map(len, self.rows.values())) + sum(map(len, self.scalars.values()))
+        in_blocks = sum(len(block.names) for blocks in self.blocks.values() for block in blocks)
+        return sum(map(len, self.rows.values())) + sum(map(len, self.scalars.values())) + in_blocks
 
     def absorb(self, other: Frame) -> None:
         for kind, rows in other.rows.items():
@@ -39,7 +45,7 @@ class Frame:
             self.noticed_scalars[name] += values
 
     def sources(self) -> set[Pending]:
-        sources = {row.reading.source for rows in self.rows.values() for row in rows}
+        sources = set(map(_SOURCE, chain.from_iterable(self.rows.values())))
         for kind, rows in self.rows.items():
             if kind.startswith(HISTOGRAM_PREFIX):
                 sources.update(row.detail for row in rows)

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cache
-from itertools import repeat
 from typing import Any, SupportsFloat
 
 import numpy as np
 
-from monitor.recording.readings import PAGE_ROWS, HostPage, Reading, Ready, many
+from monitor.recording.readings import PAGE_ROWS, HostPage, Reading, Ready
 from monitor.records.kinds import TENSOR_OPS
-from monitor.records.table import Ints
+from monitor.records.table import Floats, Ints
 from monitor.stats import cpu
 
 
@@ -27,11 +26,18 @@ class HostMeter:
         self._openmp, self._threads = openmp, threads
         self._float32 = float32
         self._page = HostPage()
+        self.doubts = 0
+        """Rises with each measurement that found NaN or Inf. An adapter adds those whose result is not known yet."""
 
-    def measure_parts(self, values: Any, starts: Ints, sizes: Ints) -> list[Reading]:
-        """Of stretches of a float32 array, none empty. The readings have no shape or dtype."""
+    def measure_parts(self, values: Any, starts: Ints, sizes: Ints) -> Floats:
+        """The `TENSOR_OPS` of stretches of a float32 array, none empty."""
         work = np.array([np.full(len(sizes), worker_for("float32")), values.ctypes.data + 4 * starts, sizes])
-        return many(Reading, repeat(self._summarise_each(work, 1.0)), range(len(sizes)), repeat(()), repeat(""))
+        return self._summarise_each(work, 1.0).values
+
+    def constants(self, values: Floats) -> Floats:
+        """The `TENSOR_OPS` of 0-d tensors that hold finite values."""
+        sizes, none = np.abs(values), np.zeros(len(values))
+        return np.array([sizes, values, values, values, sizes < self._eps, none, none]).T
 
     def constant(self, value: float) -> Reading:
         """The reading of a 0-d tensor that holds a finite value."""
@@ -50,10 +56,10 @@ class HostMeter:
     def _summarise(self, worker: int, address: int, size: int, scale: SupportsFloat) -> tuple[HostPage, int]:
         page, row = self._next_row()
         out = page.address + row * HostPage.ROW_BYTES
-        cpu.summarise(worker, self._openmp, self._threads(), address, size, self._eps, float(scale), out)
+        self.doubts += cpu.summarise(worker, self._openmp, self._threads(), address, size, self._eps, float(scale), out)
         return page, row
 
     def _summarise_each(self, work: Ints, scale: SupportsFloat) -> Ready:
         page = Ready(np.empty((work.shape[1], len(TENSOR_OPS))))
-        cpu.summarise_each(work, self._openmp, self._threads(), self._eps, float(scale), page.values)
+        self.doubts += cpu.summarise_each(work, self._openmp, self._threads(), self._eps, float(scale), page.values)
         return page

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import repeat
+from itertools import count, repeat
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
 from monitor.records.kinds import TENSOR_OPS
+from monitor.records.table import Floats
 
 PAGE_ROWS = 1024
 
@@ -99,6 +100,35 @@ class UpdateDetail(NamedTuple):
     optimizer: int
     """Its place among the monitored optimizers, from 1; 0 where none holds the parameter."""
     new_state: bool
+
+
+class Updates(NamedTuple):
+    """A column for each field of `UpdateDetail`."""
+
+    weights: Floats
+    elements_per_sample: Sequence[float] | Floats
+    lr: Sequence[float | Pending | None]
+    optimizer: Sequence[int]
+    new_state: Sequence[bool]
+
+
+class Block(NamedTuple):
+    """Rows that one call of a kernel has measured. As columns they cost no Python object each."""
+
+    origins: Sequence[Origin]
+    names: Sequence[str]
+    shapes: Sequence[tuple[int, ...]]
+    dtypes: Sequence[str]
+    values: Floats
+    updates: Updates | None = None
+
+    def rows(self) -> list[Row]:
+        readings = many(Reading, repeat(Ready(self.values)), count(), self.shapes, self.dtypes)
+        details: Iterable[Any] = repeat(None)
+        if self.updates:
+            weights = many(Reading, repeat(Ready(self.updates.weights)), count(), self.shapes, self.dtypes)
+            details = many(UpdateDetail, weights, *self.updates[1:])
+        return many(Row, self.origins, self.names, readings, details)
 
 
 def many(kind: type[Tuple], *columns: Iterable[Any]) -> list[Tuple]:

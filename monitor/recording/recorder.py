@@ -24,7 +24,7 @@ from monitor.recording.publisher import Publisher
 from monitor.recording.responder import Action
 from monitor.recording.schedule import Schedule
 from monitor.recording.sieve import Sieve
-from monitor.recording.tables import ClosedStep
+from monitor.recording.tables import ClosedStep, TextColumns
 from monitor.records.description import Gap
 from monitor.records.incidents import Incident
 from monitor.records.kinds import is_feature
@@ -66,6 +66,7 @@ class Recorder:
         self._sealed: list[Frame] = []
         self._latest_forward = self.frame
         self._note: dict[str, Any] = {}
+        self._texts = TextColumns()
         self._begun = False
         self._last_close = time.perf_counter()
         self._noticed: set[str] = set()
@@ -291,6 +292,7 @@ class Recorder:
             is_comparable = self.is_distributed and not self.has_uneven_inputs()
             is_whole = self.has_every_gradient and self.pipeline_stage is None
             closed = ClosedStep(self.step, frames, time.time(), left_out, is_whole, is_comparable, self._sieve)
+            closed.texts = self._texts
             if self._budget:
                 self._account_for(closed, self._budget.overhead)
             self.publisher.hold(closed)

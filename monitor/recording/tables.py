@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from itertools import chain
-from operator import attrgetter
+from itertools import accumulate, chain
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import numpy as np
@@ -14,16 +14,30 @@ import numpy as np
 from monitor.recording.costs import COSTS
 from monitor.recording.frame import Frame, Scalar
 from monitor.recording.journal import Notes
-from monitor.recording.readings import Origin, Pending, Reading, Row
+from monitor.recording.readings import Block, Origin, Pending, Row, Updates
 from monitor.recording.sieve import Sieve
 from monitor.recording.vitals import vitals
 from monitor.records.histogram import LAST_BIN
 from monitor.records.kinds import HISTOGRAM_PREFIX, TENSOR_OPS, kind_of
-from monitor.records.table import Floats, Ints, StepRecord, Table, object_column
+from monitor.records.table import Ints, Objects, StepRecord, Table, object_column
 from monitor.records.thinning import FOR_TIME, THINNED
 
 _NORM = TENSOR_OPS.index("norm")
 _GROWS_WITH_SIZE = [TENSOR_OPS.index("nans"), TENSOR_OPS.index("infs")]
+
+
+class TextColumns:
+    """Names, shapes and dtypes seldom change, so tables share the last step's arrays."""
+
+    def __init__(self) -> None:
+        self._last: dict[tuple[str, str], tuple[Sequence[Any], Objects]] = {}
+
+    def column(self, kind: str, title: str, items: Sequence[Any], text: Callable[[Any], str] | None = None) -> Objects:
+        last = self._last.get((kind, title))
+        if last is None or last[0] != items:
+            last = self._last[kind, title] = items, object_column(list(map(text, items)) if text else items)
+            last[1].flags.writeable = False
+        return last[1]
 
 
 @dataclass
@@ -38,6 +52,7 @@ class ClosedStep:
     """Whether other ranks have this step too."""
     sieve: Sieve | None = None
     """Under an overhead budget."""
+    texts: TextColumns = field(default_factory=TextColumns)
     _unfinished: list[Pending] | None = field(default=None, init=False)
 
     def ready(self) -> bool:
@@ -61,13 +76,12 @@ class ClosedStep:
 
 @COSTS.counting()
 def build_record(closed: ClosedStep) -> StepRecord:
-    frames, first_micro_step = closed.frames, closed.first_micro_step
+    frames = closed.frames
     tables = {}
     with np.errstate(all="ignore"):
-        for kind in dict.fromkeys(kind for frame in frames for kind in frame.rows):
-            rows = list(chain.from_iterable(frame.rows.get(kind, ()) for frame in frames))
-            if rows and kind not in closed.left_out:
-                tables[kind] = _table(kind, rows, closed.step, first_micro_step)
+        for kind in dict.fromkeys(kind for frame in frames for kind in (*frame.rows, *frame.blocks)):
+            if kind not in closed.left_out and (table := _of_kind(kind, closed)):
+                tables[kind] = table
         if (carried := tables.pop("grad_carried", None)) and (left := carried.values["norm"] != 0).any():
             tables["grad_carried"] = carried.take(left)
         scalars = _scalars(frames)
@@ -86,6 +100,14 @@ def build_record(closed: ClosedStep) -> StepRecord:
     return StepRecord(closed.step, tables, closed.wall_time)
 
 
+def _of_kind(kind: str, closed: ClosedStep) -> Table | None:
+    parts = [part for f in closed.frames for part in (f.rows.get(kind), *f.blocks.get(kind, ())) if part]
+    if len(parts) == 1 and isinstance(parts[0], Block):
+        return _table(kind, parts[0], closed)
+    rows = list(chain.from_iterable(part.rows() if isinstance(part, Block) else part for part in parts))
+    return _from_rows(kind, rows, closed) if rows else None
+
+
 def _scalars(frames: Sequence[Frame]) -> dict[str, float]:
     """A name that came several times in the step gets their mean."""
     merged: dict[str, list[Scalar]] = {}
@@ -102,43 +124,55 @@ def _number(value: Scalar) -> float:
     return value if isinstance(value, float) else float(value.result().item())
 
 
-def _gather(readings: Sequence[Reading]) -> Any:
-    sources, rows, *_ = zip(*readings, strict=True)
+def _gather(sources: Sequence[Pending], rows: Sequence[int]) -> Any:
     blocks = {source: source.result() for source in dict.fromkeys(sources)}
+    places = np.fromiter(rows, np.int64, len(rows))
     if len(blocks) == 1:
-        return blocks[sources[0]][np.array(rows)]
-    starts = dict(zip(blocks, np.cumsum([0, *map(len, blocks.values())]).tolist(), strict=False))
+        return blocks[sources[0]][places]
+    starts = dict(zip(blocks, accumulate(map(len, blocks.values()), initial=0), strict=False))
     join = np.ma.concatenate if any(map(np.ma.isMaskedArray, blocks.values())) else np.concatenate
-    return join(list(blocks.values()))[np.array(rows) + [starts[source] for source in sources]]
+    return join(list(blocks.values()))[places + np.fromiter(map(starts.__getitem__, sources), np.int64, len(rows))]
 
 
-def _table(kind: str, rows: Sequence[Row], step: int, first_micro_step: int) -> Table:
-    origins, names, readings, details = zip(*rows, strict=True)
-    spec = kind_of(kind)
-    keys = {"vpp_stage": _key(origins, "vpp_stage"), "step": np.full(len(rows), step)}
+def _columns(tuples: Sequence[Any], *fields: int) -> list[list[Any]]:
+    """Not `zip(*tuples)`, which makes an iterator for each, and so wakes the garbage collector."""
+    return [list(map(itemgetter(field), tuples)) for field in fields]
+
+
+def _from_rows(kind: str, rows: Sequence[Row], closed: ClosedStep) -> Table:
+    origins, names, readings, details = _columns(rows, 0, 1, 2, 3)
+    sources, places, shapes, dtypes = _columns(readings, 0, 1, 2, 3)
+    values, updates = _gather(sources, places), None
+    if kind == "update":
+        weights, *others = _columns(details, 0, 1, 2, 3, 4)
+        updates = Updates(np.ma.getdata(_gather(*_columns(weights, 0, 1))), *others)
+    if kind.startswith(HISTOGRAM_PREFIX):
+        values = values[:, [TENSOR_OPS.index(op) for op in kind_of(kind).values]]
+    table = _table(kind, Block(origins, names, shapes, dtypes, values, updates), closed)
+    if kind.startswith(HISTOGRAM_PREFIX):
+        bins = {counts: _filled_bins(counts.result()) for counts in dict.fromkeys(details)}
+        return replace(table, objects={"bins": object_column([bins[counts] for counts in details])})
+    return replace(table, keys={**table.keys, "head": np.array(places)}) if "head" in kind_of(kind).keys else table
+
+
+def _table(kind: str, block: Block, closed: ClosedStep) -> Table:
+    spec, origins, texts = kind_of(kind), block.origins, closed.texts
+    keys = {"vpp_stage": _key(origins, "vpp_stage"), "step": np.full(len(origins), closed.step)}
     if origins[0].micro_step >= 0:
-        keys["micro_step"] = np.maximum(_key(origins, "micro_step") - first_micro_step, 0)
+        keys["micro_step"] = np.maximum(_key(origins, "micro_step") - closed.first_micro_step, 0)
     if "call" in spec.keys:
         keys["call"] = _key(origins, "call")
-    if "head" in spec.keys:
-        keys["head"] = np.array([reading.row for reading in readings])
-    block = _gather(readings)
     objects = {}
-    if kind.startswith(HISTOGRAM_PREFIX):
-        block = block[:, [TENSOR_OPS.index(op) for op in spec.values]]
-        bins = {counts: _filled_bins(counts.result()) for counts in dict.fromkeys(details)}
-        objects["bins"] = object_column([bins[counts] for counts in details])
-    elif spec.describes_tensors:
-        objects["shape"] = object_column([_shape_text(reading.shape) for reading in readings])
-        objects["dtype"] = object_column([reading.dtype for reading in readings])
-    if kind == "update":
-        block = _whole_updates(block, details)
-    values: Floats = np.ma.getdata(block).astype(np.float64, copy=False)
-    table = Table(kind, object_column(names), keys, dict(zip(spec.values, values.T, strict=True)), {}, objects)
-    if np.ma.isMaskedArray(block):
-        masks = zip(spec.values, np.ma.getmaskarray(block).T, strict=True)
-        return replace(table, missing={op: mask for op, mask in masks if mask.any()})
-    return table
+    if spec.describes_tensors:
+        objects["shape"] = texts.column(kind, "shape", block.shapes, _shape_text)
+        objects["dtype"] = texts.column(kind, "dtype", block.dtypes)
+    numbers = _whole_updates(block.values, block.updates) if block.updates else block.values
+    missing = {}
+    if isinstance(numbers, np.ma.MaskedArray):
+        masks = zip(spec.values, np.ma.getmaskarray(numbers).T, strict=True)
+        numbers, missing = numbers.data, {op: mask for op, mask in masks if mask.any()}
+    values = dict(zip(spec.values, np.ascontiguousarray(numbers.T, np.float64), strict=True))
+    return Table(kind, texts.column(kind, "name", block.names), keys, values, missing, objects)
 
 
 def _key(origins: Sequence[Origin], name: str) -> Ints:
@@ -155,15 +189,16 @@ def _filled_bins(counts: Ints) -> Ints:
     return np.column_stack([filled - LAST_BIN, counts[filled]])
 
 
-def _whole_updates(block: Any, details: Sequence[Any]) -> Any:
+def _whole_updates(block: Any, updates: Updates) -> Any:
     """Scales each sample up to its tensor, and adds the columns that follow the ops."""
-    weights, factors, rates, optimizers, new_states = map(list, zip(*details, strict=True))
+    weights, factors, rates, optimizers, new_states = updates
     factor = np.array(factors)
     values = np.ma.getdata(block).astype(np.float64)
     values[:, _NORM] *= np.sqrt(factor)
     values[:, _GROWS_WITH_SIZE] = np.rint(values[:, _GROWS_WITH_SIZE] * factor[:, None])
-    weight_norm = np.ma.getdata(_gather(weights))[:, _NORM]
-    lr, no_rate = [0.0 if rate is None else _number(rate) for rate in rates], [rate is None for rate in rates]
+    weight_norm = weights[:, _NORM]
+    numbers = {rate: 0.0 if rate is None else _number(rate) for rate in set(rates)}
+    lr, no_rate = list(map(numbers.__getitem__, rates)), [rate is None for rate in rates]
     whole = np.column_stack([values, values[:, _NORM] / weight_norm, factor > 1, lr, optimizers, new_states])
     if not np.ma.isMaskedArray(block) and weight_norm.all() and not any(no_rate):
         return whole

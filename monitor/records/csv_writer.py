@@ -6,9 +6,11 @@
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
-from functools import lru_cache
+from functools import lru_cache, partial
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +27,10 @@ TEXT_GUARD = "'"
 
 _GUARDED_STARTS = ("=", "+", "-", "@", "\t", "\r", TEXT_GUARD)
 _OUR_TENSOR_VALUES = ("infs", "ratio", "sampled", "lr", "optimizer", "new_state")
+_NAME, _TEXT = "name", "text"
+
+_Column = tuple[str, list[Any], bool]
+"""A pattern, the cells, and whether they are likely to be the same in the next step."""
 
 
 @lru_cache(maxsize=2**16)
@@ -47,30 +53,58 @@ def header_of(table: Table) -> tuple[str, ...]:
     )
 
 
-def format_rows(table: Table, header: Sequence[str], launch: int, ndigits: int) -> str:
-    """One `%` over the whole table, which is several times faster than the csv module."""
-    columns = [_column(table, column, ndigits) for column in header[:-1]]
-    line = ",".join(pattern for pattern, _ in columns) + f",{launch}\n"
-    cells: list[Any] = [None] * (len(table) * len(columns))
-    for position, (_, values) in enumerate(columns):
-        cells[position :: len(columns)] = values
-    return line * len(table) % tuple(cells)
+class RowFormatter:
+    """One `%` over a whole table. What stays the same from step to step is already part of the format."""
+
+    def __init__(self, launch: int) -> None:
+        self._launch = launch
+        self._fixed: list[Any] = []
+        self._format = ""
+
+    def text(self, table: Table, header: Sequence[str], ndigits: int) -> str:
+        columns = [_column(table, column, ndigits) for column in header[:-1]]
+        fixed = [(pattern, cells if is_fixed else None) for pattern, cells, is_fixed in columns]
+        if fixed != self._fixed:
+            self._fixed, self._format = fixed, self._new_format(columns, kind_of(table.kind).suffix)
+        changing = [cells for _, cells, is_fixed in columns if not is_fixed]
+        cells: list[Any] = [None] * (len(table) * len(changing))
+        for position, values in enumerate(changing):
+            cells[position :: len(changing)] = values
+        return self._format % tuple(cells)
+
+    def _new_format(self, columns: Sequence[_Column], suffix: str) -> str:
+        def written(pattern: str, cells: list[Any], is_fixed: bool) -> Iterable[str]:
+            if not is_fixed:
+                return repeat(pattern, len(cells))
+            if pattern in (_NAME, _TEXT):
+                return map(_escaped, cells, repeat(suffix if pattern == _NAME else ""))
+            return map(str, cells)
+
+        end = f",{self._launch}\n"
+        return "".join([",".join(row) + end for row in zip(*(written(*column) for column in columns), strict=True)])
 
 
-def _column(table: Table, column: str, ndigits: int) -> tuple[str, Iterable[Any]]:
+@lru_cache(maxsize=2**16)
+def _escaped(text: str, suffix: str) -> str:
+    return text_cell(text + suffix).replace("%", "%%")
+
+
+def _column(table: Table, column: str, ndigits: int) -> _Column:
     if column == "name":
-        return "%s", map(text_cell, table.name + kind_of(table.kind).suffix)
+        return _NAME, table.name.tolist(), True
     if column in table.keys:
-        return "%d", table.keys[column].tolist()
+        return "%d", table.keys[column].tolist(), column != "step"
+    if column == "bins":
+        return "%s", list(map(format_bins, table.objects[column])), False
     if column in table.objects:
-        return "%s", map(format_bins if column == "bins" else text_cell, table.objects[column])
+        return _TEXT, table.objects[column].tolist(), True
     values = table.values[column]
     if column in table.missing:
         gone = table.missing[column].tolist()
-        return "%s", ("" if g else f"{v:.{ndigits}g}" for v, g in zip(values.tolist(), gone, strict=True))
+        return "%s", ["" if g else f"{v:.{ndigits}g}" for v, g in zip(values.tolist(), gone, strict=True)], False
     if column in COUNT_OPS:
-        return "%d", values.astype(np.int64).tolist()
-    return f"%.{ndigits}g", values.tolist()
+        return "%d", values.astype(np.int64).tolist(), True
+    return f"%.{ndigits}g", values.tolist(), False
 
 
 class CsvFiles:
@@ -78,13 +112,13 @@ class CsvFiles:
 
     def __init__(self, directory: Path, launch: int) -> None:
         self._directory = directory
-        self._launch = launch
+        self._formatters: defaultdict[str, RowFormatter] = defaultdict(partial(RowFormatter, launch))
         self._open: dict[str, tuple[CsvName, tuple[str, ...], AppendFile]] = {}
 
     def write(self, table: Table, step: int, steps_per_file: int, ndigits: int) -> int:
         """Returns the number of bytes written."""
         header = header_of(table)
-        text = format_rows(table, header, self._launch, ndigits)
+        text = self._formatters[table.kind].text(table, header, ndigits)
         file = self._file(table.kind, header, step, steps_per_file)
         return file.write(text.encode("utf-8", "backslashreplace"))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
+from functools import lru_cache
 
 TENSOR_OPS = ("norm", "min", "max", "mean", "zeros", "nans", "infs")
 """What one pass over a tensor yields, in the order of a kernel's output row."""
@@ -68,6 +69,7 @@ def is_feature(name: str) -> bool:
     return name.startswith((HISTOGRAM_PREFIX, "adam_")) or bool(kind_of(name).suffix)
 
 
+@lru_cache(maxsize=256)
 def is_optimizer_state(name: str) -> bool:
     return kind_of(name) is _OPTIMIZER_STATE
 

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from monitor.pytorch.measure import changes, cuda
+from monitor.pytorch.measure import cuda
 from monitor.pytorch.measure.cuda import choice, streams
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
@@ -20,7 +20,6 @@ INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 def device(request, monkeypatch):
     if INTERPRETED:
         request.getfixturevalue("device_path")
-        monkeypatch.setattr(changes, "plain_address", lambda tensor: 0)
         backend = SimpleNamespace(
             Stream=torch.cpu.Stream,
             stream=torch.cpu.stream,

@@ -43,6 +43,8 @@ class BadBatch(Rule[BadBatchOptions]):
             return
         levels = self._levels.fit(len(step.labels("actv")))
         size, high, count = rows.magnitude, levels.high[rows.slots], levels.count[rows.slots]
+        if count.min() > 1 and not (size > self.options.factor * high).any():
+            return
         factor = self.options.factor * np.where(
             count < 4, 50, np.where(count * np.fmax(rows.elements, 1) < _ENOUGH_VALUES, 5, 1)
         )

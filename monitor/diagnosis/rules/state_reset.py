@@ -67,6 +67,8 @@ class StateReset(Rule[Options]):
         """With a momentum of zero, the agreement of its signs with the gradient's is exactly a half."""
         now = np.where(step.dense("grad_reduced", "elements") >= 16, step.dense("other", "mean"), np.nan)
         before, self._agreement = padded(self._agreement, len(now)), now
+        if not (now == 0.5).any():
+            return "other", "mean", now == 0.5, ""
         tested = (step.dense("grad_reduced", "zeros") < 0.5) & (np.abs(before - 0.5) > 0) & (before < 1)
         zeroed = tested & (now == 0.5)
         every = zeroed.sum() == tested.sum() and step.dense("grad_reduced", "elements")[zeroed].sum() >= 256

@@ -10,20 +10,17 @@ import torch
 from torch import Tensor
 
 from monitor.pytorch.measure import cuda
-from monitor.pytorch.measure.meter import Meter, plain_address
+from monitor.pytorch.measure.batches import Batch
+from monitor.pytorch.measure.meter import Meter
 from monitor.pytorch.measure.plans import plan_for, sample
 from monitor.recording.readings import Reading
+from monitor.records.table import Floats
 from monitor.stats import cpu
 
 if TYPE_CHECKING:
     from monitor.pytorch.measure.cuda.samples import Samples
 
 _CPU = torch.device("cpu")
-
-
-def _float32_addresses(tensors: Sequence[Tensor]) -> list[int] | None:
-    addresses = [plain_address(tensor) if tensor.dtype is torch.float32 else 0 for tensor in tensors]
-    return addresses if addresses and all(addresses) else None
 
 
 def _for_cuda_kernel(tensors: Sequence[Tensor]) -> dict[torch.device, dict[int, Tensor]]:
@@ -33,19 +30,38 @@ def _for_cuda_kernel(tensors: Sequence[Tensor]) -> dict[torch.device, dict[int, 
     )
 
 
+class BatchSnapshot:
+    """Of float32 tensors. It needs no operator of torch's."""
+
+    def __init__(self, batch: Batch) -> None:
+        self.layout = batch.layout
+        self.plan = plan_for(batch.layout.shapes, _CPU)
+        self.flat = np.empty(self.plan.sizes.sum(), np.float32)
+        cpu.gather_each(batch.addresses, self.plan.rows, self.flat, False)
+
+    @staticmethod
+    def takes(batch: Batch) -> bool:
+        return set(batch.layout.dtypes) == {torch.float32}
+
+    def changes(self, now: Batch | None, meter: Meter) -> Floats | None:
+        """The `TENSOR_OPS` of each sample's change, which works once; None if the tensors are of another layout now."""
+        if now is None or now.layout is not self.layout:
+            return None
+        cpu.gather_each(now.addresses, self.plan.rows, self.flat, True)
+        return meter.measure_parts(self.flat, self.plan.starts, self.plan.sizes)
+
+
 class Snapshot:
     """Call it with gradients off."""
 
-    def __init__(self, tensors: Sequence[Tensor]) -> None:
-        self._tensors = tensors
-        self._shapes = tuple(tensor.shape for tensor in tensors)
-        self._flat: np.ndarray | None = None
+    def __init__(self, tensors: Sequence[Tensor], batch: Batch | None = None) -> None:
+        """`batch` is of the same tensors."""
+        self.tensors = tensors
+        self._shapes = batch.layout.shapes if batch else tuple(tensor.shape for tensor in tensors)
+        self.together = BatchSnapshot(batch) if batch and BatchSnapshot.takes(batch) else None
         self._batches: list[tuple[list[int], Samples]] = []
         self._copies: dict[int, Tensor] = {}
-        if addresses := _float32_addresses(tensors):
-            self._plan = plan_for(self._shapes, _CPU)
-            self._flat = np.empty(self._plan.sizes.sum(), np.float32)
-            cpu.gather_each(np.array(addresses), self._plan.rows, self._flat, False)
+        if self.together:
             return
         others = dict(enumerate(tensors))
         for group in _for_cuda_kernel(tensors).values():
@@ -56,14 +72,10 @@ class Snapshot:
 
     def changes(self, meter: Meter) -> tuple[Sequence[Reading | None], list[int]]:
         """A reading of each sample's change, None where the shape changed; and the samples' sizes. Works once."""
-        tensors, copies = self._tensors, self._copies
+        tensors, copies = self.tensors, self._copies
         same_shapes = self._shapes == tuple(tensor.shape for tensor in tensors)
-        if self._flat is not None:
-            plan, addresses = self._plan, _float32_addresses(tensors)
-            if addresses and same_shapes:
-                cpu.gather_each(np.array(addresses), plan.rows, self._flat, True)
-                return meter.measure_parts(self._flat, plan.starts, plan.sizes), plan.sizes.tolist()
-            copies = dict(enumerate(torch.from_numpy(self._flat).split(plan.sizes.tolist())))
+        if self.together:
+            copies = dict(enumerate(torch.from_numpy(self.together.flat).split(self.together.plan.sizes.tolist())))
         readings: list[Reading | None] = [None] * len(tensors)
         sizes = [0] * len(tensors)
         for places, samples in self._batches:

@@ -13,35 +13,33 @@ import torch
 from torch import Tensor
 
 from monitor.pytorch.measure import cuda, portable
+from monitor.pytorch.measure.batches import ELEMENT_TYPES, PLAIN, Batch, Batches, kernel_for
 from monitor.pytorch.measure.device_rows import DeviceRows
 from monitor.pytorch.measure.layouts import is_dense, local, readable, stored_elements
 from monitor.pytorch.measure.transfer import fetch
-from monitor.recording.host_meter import HostMeter, worker_for
+from monitor.recording.host_meter import HostMeter
 from monitor.recording.readings import EMPTY_TENSOR, Derived, Pending, Reading, Ready, many
 from monitor.records.histogram import LAST_BIN
+from monitor.records.table import Floats
 from monitor.stats import cpu
 
 Scale = float | Tensor
 """A loss scale. On an accelerator it stays a tensor, since reading it would synchronise."""
 
-_PLAIN = (Tensor, torch.nn.Parameter)
-_ELEMENT_TYPES = {getattr(torch, name): name for name in cpu.ELEMENT_TYPES}
+_STRIDED = torch.strided
+_new = tuple.__new__
+"""Makes a named tuple without a Python call."""
 _OPENMP = cpu.find_openmp(torch._C.__file__)
 _dtype_text = cache(str)
-
-
-@cache
-def _summary_worker(dtype: torch.dtype) -> int:
-    return worker_for(_ELEMENT_TYPES[dtype])
 
 
 def plain_address(tensor: Tensor) -> int:
     """Where the elements of the commonest kind of tensor lie, in order and ready for the fused kernels; else 0."""
     plain = (
-        type(tensor) in _PLAIN
+        type(tensor) in PLAIN
         and tensor.is_cpu
-        and tensor.layout is torch.strided
-        and tensor.dtype in _ELEMENT_TYPES
+        and tensor.layout is _STRIDED
+        and tensor.dtype in ELEMENT_TYPES
         and not tensor.is_nested
         and tensor.is_contiguous()
         and not tensor.is_neg()
@@ -55,11 +53,11 @@ def _for_cpu_kernels(values: Tensor) -> Tensor | None:
     """The elements as the fused kernels take them, or None where that needs too large a copy."""
     if not values.is_cpu:
         return None
-    if values.dtype in _ELEMENT_TYPES and is_dense(values) and values.data_ptr():
+    if values.dtype in ELEMENT_TYPES and is_dense(values) and values.data_ptr():
         return values
     if values.numel() > portable.PIECE:
         return None
-    exact = values.dtype if values.dtype in _ELEMENT_TYPES else torch.float32 if values.itemsize < 4 else torch.float64
+    exact = values.dtype if values.dtype in ELEMENT_TYPES else torch.float32 if values.itemsize < 4 else torch.float64
     return values.to(exact, memory_format=torch.contiguous_format, copy=True)
 
 
@@ -89,23 +87,39 @@ class Meter(HostMeter):
         super().__init__(eps, _OPENMP, torch.get_num_threads, "torch.float32")
         self._on_unreadable = on_unreadable
         self._on_devices = DeviceRows(eps)
+        self._batches = Batches()
 
     def measure(self, tensor: Tensor, scale: Scale = 1.0) -> Reading | None:
         """The `TENSOR_OPS` of `tensor / scale`; None for a tensor whose elements cannot be read."""
         if address := plain_address(tensor):
-            dtype = tensor.dtype
-            page, row = self._summarise(_summary_worker(dtype), address, tensor.numel(), scale)
-            return Reading(page, row, tensor.shape, _dtype_text(dtype))
+            worker, dtype = kernel_for(tensor.dtype)
+            page, row = self._summarise(worker, address, tensor.numel(), scale)
+            return _new(Reading, (page, row, tensor.shape, dtype))
+        self.doubts += 1
         return self._measure_any(tensor, scale)
+
+    def batch(self, tensors: Sequence[Tensor]) -> Batch | None:
+        """Where all the tensors are of the commonest kind."""
+        return self._batches.of(tensors) if tensors and plain_address(tensors[0]) else None
+
+    def measure_batch(self, batch: Batch) -> Floats:
+        """A row of `TENSOR_OPS` for each tensor."""
+        return self._summarise_each(batch.work, 1.0).values
+
+    def agreement_of_batches(self, left: Batch, right: Batch) -> Floats | None:
+        """As `sign_agreement`, with a row for each pair; None unless they match, and have one dtype."""
+        if left.layout is not right.layout or len(dtypes := set(left.layout.dtypes)) > 1:
+            return None
+        pairs = left.addresses, right.addresses, left.work[2]
+        return self.constants(cpu.sign_agreements(ELEMENT_TYPES[dtypes.pop()], _OPENMP, self._threads(), *pairs))
 
     def measure_each(self, tensors: Sequence[Tensor], scale: Scale = 1.0) -> Sequence[Reading | None]:
         """As `measure`, in one call of the kernel where all the tensors are of the commonest kind, or on CUDA."""
-        addresses = list(map(plain_address, tensors))
-        if not tensors or not all(addresses):
+        if (batch := self.batch(tensors)) is None:
+            self.doubts += 1
             return self._measure_mixed(tensors, scale)
-        dtypes, shapes = [tensor.dtype for tensor in tensors], [tensor.shape for tensor in tensors]
-        work = np.array([list(map(_summary_worker, dtypes)), addresses, list(map(Tensor.numel, tensors))])
-        return many(Reading, repeat(self._summarise_each(work, scale)), count(), shapes, map(_dtype_text, dtypes))
+        page = self._summarise_each(batch.work, scale)
+        return many(Reading, repeat(page), count(), batch.layout.shapes, batch.layout.dtype_names)
 
     def count_bins(self, tensor: Tensor, scale: Scale = 1.0) -> Pending:
         """For a tensor that `measure` could read."""
@@ -114,7 +128,7 @@ class Meter(HostMeter):
         if not values.numel():
             counts = Ready(np.zeros(2 * LAST_BIN + 1, np.int64))
         elif (dense := _for_cpu_kernels(values)) is not None:
-            element_type, threads = _ELEMENT_TYPES[dense.dtype], torch.get_num_threads()
+            element_type, threads = ELEMENT_TYPES[dense.dtype], torch.get_num_threads()
             counts = Ready(
                 cpu.count_bins(element_type, _OPENMP, threads, dense.data_ptr(), dense.numel(), float(scale))
             )
@@ -138,7 +152,7 @@ class Meter(HostMeter):
             return None
         addresses = plain_address(left), plain_address(right)
         if all(addresses) and left.dtype is right.dtype:
-            element_type, threads = _ELEMENT_TYPES[left.dtype], torch.get_num_threads()
+            element_type, threads = ELEMENT_TYPES[left.dtype], torch.get_num_threads()
             return self.constant(cpu.sign_agreement(element_type, _OPENMP, threads, *addresses, left.numel()))
         if _is_cuda_pair(left, right):
             return self._cuda_agreements([left], [right])[0]
@@ -192,7 +206,7 @@ class Meter(HostMeter):
         if not values.numel():
             source, row = EMPTY_TENSOR, 0
         elif (dense := _for_cpu_kernels(values)) is not None:
-            source, row = self._summarise(_summary_worker(dense.dtype), dense.data_ptr(), dense.numel(), scale)
+            source, row = self._summarise(kernel_for(dense.dtype)[0], dense.data_ptr(), dense.numel(), scale)
         elif (dense := _for_cuda_kernels(values)) is not None:
             source, row = self._summarise_on_cuda(dense, scale)
         else:

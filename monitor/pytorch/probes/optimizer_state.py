@@ -14,15 +14,15 @@ from monitor.pytorch.events import Update
 from monitor.pytorch.inventory import Weight
 from monitor.pytorch.measure import readable, widened
 from monitor.pytorch.nested import tensors_in
-from monitor.pytorch.probe import Context, Probe, add_row, add_rows
-from monitor.recording.readings import Reading, Row
+from monitor.pytorch.probe import Context, Probe, add_row
+from monitor.recording.readings import Block, Reading, Row
 from monitor.records.kinds import optimizer_state_kind
 
 _kind = cache(optimizer_state_kind)
 
 
 def _state(update: Update, weight: Weight) -> Mapping[Any, Any]:
-    state = update.states.get(weight.held)
+    state = update.states.get(weight.parameter if weight.home is None else weight.home.held)
     if not (type(state) is dict or isinstance(state, Mapping)):
         return {}
     if weight.home is None or (weight.home.span is None and weight.home.is_whole and weight.held is weight.values):
@@ -58,7 +58,7 @@ class OptimizerState(Probe):
                         add_row(frame, _kind(key), self.context.read(weight.origin, f"{weight.name}_{index}", tensor))
         by_key.pop("step", None)
         for key, tensors in by_key.items():
-            add_rows(frame, _kind(key), self.context.read_each(list(tensors), list(tensors.values())).values())
+            self.context.record(_kind(key), list(tensors), list(tensors.values()))
 
 
 class MomentumAgreement(Probe):
@@ -69,24 +69,38 @@ class MomentumAgreement(Probe):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._readings: dict[Weight, Reading | None] = {}
+        self._blocks: dict[int, Block] = {}
+        """By the optimizer's number, in place of readings."""
 
     def wanted(self) -> bool:
         return self.features.momentum_agreement
 
     def gradients_ready(self, update: Update) -> None:
+        self._blocks.pop(update.number, None)
         if self.recorder.is_thinned:
             return
-        pairs = {}
+        weights, gradients, momenta = [], [], []
         for weight in update.weights:
             gradient, momentum = self.context.gradient_of(weight), _momentum(update, weight)
             if gradient is not None and momentum is not None:
-                pairs[weight] = gradient, momentum
+                weights.append(weight)
+                gradients.append(gradient)
+                momenta.append(momentum)
             elif gradient is not None:
                 self._readings[weight] = self.meter.constant(1)
-        self._readings.update(zip(pairs, self.meter.sign_agreement_each(list(pairs.values())), strict=True))
+        left = None if self._readings else self.meter.batch(gradients)
+        right = left and self.meter.batch(momenta)
+        if left and right and (values := self.meter.agreement_of_batches(left, right)) is not None:
+            block, count = self.context.block_of(weights, left, values), len(weights)
+            self._blocks[update.number] = block._replace(shapes=[()] * count, dtypes=["torch.float32"] * count)
+        else:
+            readings = self.meter.sign_agreement_each(list(zip(gradients, momenta, strict=True)))
+            self._readings.update(zip(weights, readings, strict=True))
 
     def after_update(self, update: Update) -> None:
-        for weight in update.weights:
+        if block := self._blocks.pop(update.number, None):
+            self.recorder.frame.blocks["other"].append(block)
+        for weight in update.weights if self._readings else ():
             reading = self._readings.pop(weight, None)
             if reading and _momentum(update, weight) is not None:
                 self.recorder.frame.rows["other"].append(Row(weight.origin, weight.name, reading))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -12,11 +13,12 @@ from monitor.pytorch.inventory import Weight
 from monitor.pytorch.measure import fetch_scalar
 from monitor.pytorch.measure.changes import Snapshot
 from monitor.pytorch.probe import Context, Probe, add_row, add_rows
-from monitor.recording.readings import Origin, Reading, Row, UpdateDetail
+from monitor.recording.readings import Block, Origin, Reading, Row, UpdateDetail, Updates
 
 
 class _Before(NamedTuple):
-    rows: dict[Weight, Row]
+    weights: Sequence[Weight]
+    measured: Block | list[Row]
     snapshot: Snapshot
     stateless: list[bool]
 
@@ -34,42 +36,63 @@ class Parameters(Probe):
 
     @torch.no_grad()
     def before_update(self, update: Update) -> None:
+        self._before.pop(update.number, None)  # from a step that raised
         if self.recorder.is_thinned:
             return
-        histogram = self.features.parameters and self.context.wants_histograms()
-        rows = self.context.read_values(update.weights, histogram)
-        if self.features.parameters:
-            add_rows(self.recorder.frame, "param_origin", rows.values())
+        context, frame = self.context, self.recorder.frame
+        histogram = self.features.parameters and context.wants_histograms()
+        weights, values = context.values_of(update.weights)
+        batch = self.meter.batch(values)
+        measured: Block | list[Row]
+        if batch:
+            measured = context.block_of(weights, batch)
+            if self.features.parameters:
+                frame.blocks["param_origin"].append(measured)
+            if histogram:
+                counted = zip(measured.rows(), self.meter.count_bins_each(values), strict=True)
+                frame.rows["histogram_param_origin"] += [row._replace(detail=counts) for row, counts in counted]
+        else:
+            rows = context.read_each(weights, values, histogram=histogram)
+            if self.features.parameters:
+                add_rows(frame, "param_origin", rows.values())
+            weights, values = context.values_of([w for w in rows if w.parameter.layout is torch.strided])
+            measured = [rows[weight] for weight in weights]
         if self.features.updates:
-            rows = {weight: row for weight, row in rows.items() if weight.parameter.layout is torch.strided}
-            values, states = [own for weight in rows if (own := weight.values) is not None], update.states
-            self._before[update.number] = _Before(rows, Snapshot(values), [not states.get(w.held) for w in rows])
+            states = update.states
+            stateless = [not states.get(weight.held) for weight in weights]
+            self._before[update.number] = _Before(weights, measured, Snapshot(values, batch), stateless)
 
     @torch.no_grad()
     def after_update(self, update: Update) -> None:
         if self.features.parameters:
-            rows = self.context.read_values(update.weights)
-            add_rows(self.recorder.frame, "param_updated", rows.values())
+            self.context.record("param_updated", *self.context.values_of(update.weights))
         if before := self._before.pop(update.number, None):
             self._add_changes(update, before)
 
     def _add_changes(self, update: Update, before: _Before) -> None:
-        optimizer, rows = update.optimizer, self.recorder.frame.rows["update"]
-        states, groups = update.states, optimizer.param_groups if optimizer else []
-        rates = {id(group): fetch_scalar(group["lr"]) for group in groups if group.get("lr") is not None}
-        found = zip(before.rows.items(), *before.snapshot.changes(self.meter), before.stateless, strict=True)
-        for (weight, (origin, name, old, _)), change, sampled, was_stateless in found:
+        weights, measured, snapshot, stateless = before
+        frame, states = self.recorder.frame, update.states
+        all_groups = update.optimizer.param_groups if update.optimizer else []
+        rates = {id(group): fetch_scalar(group["lr"]) for group in all_groups if group.get("lr") is not None}
+        groups = [update.groups.get(id(weight.held)) for weight in weights]
+        columns = (
+            [rates.get(id(group)) for group in groups],
+            [0 if group is None else update.number for group in groups],
+            [was and bool(states.get(weight.held)) for weight, was in zip(weights, stateless, strict=True)],
+        )
+        together = snapshot.together
+        changes = together.changes(self.meter.batch(snapshot.tensors), self.meter) if together else None
+        if together and changes is not None and isinstance(measured, Block):
+            updates = Updates(measured.values, together.layout.work[2] / together.plan.sizes, *columns)
+            frame.blocks["update"].append(measured._replace(values=changes, updates=updates))
+            return
+        found = snapshot.changes(self.meter)
+        rows = measured.rows() if isinstance(measured, Block) else measured
+        for (origin, name, old, _), change, sampled, *rest in zip(rows, *found, *columns, strict=True):
             if change:
-                held = weight.held
-                group = update.groups.get(id(held))
-                detail = UpdateDetail(
-                    old,
-                    math.prod(old.shape) / sampled if sampled else 1.0,
-                    rates.get(id(group)),
-                    0 if group is None else update.number,
-                    was_stateless and bool(states.get(held)),
-                )
-                rows.append(Row(origin, name, Reading(change.source, change.row, old.shape, old.dtype), detail))
+                detail = UpdateDetail(old, math.prod(old.shape) / sampled if sampled else 1.0, *rest)
+                reading = Reading(change.source, change.row, old.shape, old.dtype)
+                frame.rows["update"].append(Row(origin, name, reading, detail))
 
 
 class Buffers(Probe):
@@ -85,10 +108,18 @@ class Buffers(Probe):
     def after_update(self, update: Update) -> None:
         if not update.first:
             return
-        seen = set()
+        seen, found = set(), {}
         for site in self._sites:
             for name, buffer in site.module._buffers.items():
                 if buffer is not None and id(buffer) not in seen and not torch.nn.parameter.is_lazy(buffer):
                     seen.add(id(buffer))
-                    row = self.context.read(Origin(site.vpp_stage), site.path(name), buffer)
-                    add_row(self.recorder.frame, "buffer", row)
+                    found[site, name] = buffer
+        origins, names = [Origin(site.vpp_stage) for site, _ in found], [site.path(name) for site, name in found]
+        if batch := self.meter.batch(list(found.values())):
+            layout, values = batch.layout, self.meter.measure_batch(batch)
+            self.recorder.frame.blocks["buffer"].append(
+                Block(origins, names, layout.shapes, layout.dtype_names, values)
+            )
+        else:
+            for origin, path, buffer in zip(origins, names, found.values(), strict=True):
+                add_row(self.recorder.frame, "buffer", self.context.read(origin, path, buffer))

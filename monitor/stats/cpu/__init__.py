@@ -3,7 +3,7 @@
 Importing this package loads numba. Each kernel is compiled for an element type at first use, and cached on disk.
 """
 
-from monitor.stats.cpu.agreement import sign_agreement
+from monitor.stats.cpu.agreement import sign_agreement, sign_agreements
 from monitor.stats.cpu.elements import ELEMENT_TYPES
 from monitor.stats.cpu.histogram import count_bins
 from monitor.stats.cpu.samples import gather_each
@@ -16,6 +16,7 @@ __all__ = [
     "find_openmp",
     "gather_each",
     "sign_agreement",
+    "sign_agreements",
     "summarise",
     "summarise_each",
     "summary_worker",

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from monitor.stats.cpu.elements import ELEMENT_TYPES, as_float64, pointer
+from monitor.records.table import Floats, Ints
+from monitor.stats.cpu.elements import ELEMENT_TYPES, as_float, pointer
 from monitor.stats.cpu.team import (
     ARGUMENT,
     BLOCK,
@@ -23,7 +24,7 @@ from monitor.stats.cpu.team import (
 
 
 @helper
-def _sign_product(a: float, b: float) -> Any:
+def _sign_product(a: Any, b: Any) -> Any:
     sign = np.int32(1) if b > 0 else np.int32(-1) if b < 0 else np.int32(0)
     return sign if a > 0 else np.int32(-sign) if a < 0 else np.int32(0)
 
@@ -41,7 +42,7 @@ def _worker(element_type: str) -> Any:
             for start in range(first, last, BLOCK):
                 block: Any = np.int32(0)
                 for index in range(start, min(start + BLOCK, last)):
-                    block = np.int32(block + _sign_product(as_float64(left[index]), as_float64(right[index])))
+                    block = np.int32(block + _sign_product(as_float(left[index]), as_float(right[index])))
                 balance += block
             pointer(job[OUTPUT], np.int64)[chunk] = balance
             chunk, first, last = claim(job_address)
@@ -50,12 +51,19 @@ def _worker(element_type: str) -> Any:
 
 
 @entry_point
-def _balance(worker: int, openmp: int, threads: int, left: int, right: int, size: int) -> int:
-    parts = np.empty(chunk_count(size), np.int64)
-    run(worker, openmp, threads, len(parts), size, left, right, parts)
-    return parts.sum()
+def _agreements(worker: int, openmp: int, threads: int, lefts: Ints, rights: Ints, sizes: Ints) -> Floats:
+    found = np.empty(len(sizes))
+    for index, size in enumerate(sizes):
+        parts = np.empty(chunk_count(size), np.int64)
+        run(worker, openmp, threads, len(parts), size, lefts[index], rights[index], parts)
+        found[index] = (parts.sum() / size + 1) / 2
+    return found
+
+
+def sign_agreements(element_type: str, openmp: int, threads: int, lefts: Ints, rights: Ints, sizes: Ints) -> Floats:
+    """(mean(sign a * sign b) + 1) / 2 over pairs of arrays of one layout. The sign of NaN is 0, as in torch."""
+    return _agreements(_worker(element_type).address, openmp, threads, lefts, rights, sizes)
 
 
 def sign_agreement(element_type: str, openmp: int, threads: int, left: int, right: int, size: int) -> float:
-    """(mean(sign a * sign b) + 1) / 2 over two arrays of one layout. The sign of NaN is 0, as in torch."""
-    return (_balance(_worker(element_type).address, openmp, threads, left, right, size) / size + 1) / 2
+    return sign_agreements(element_type, openmp, threads, *np.array([[left], [right], [size]], np.int64)).item()

@@ -39,6 +39,10 @@ def as_float64(item: Any) -> Any:
     """The value of any element."""
 
 
+def as_float(item: Any) -> Any:
+    """The value of any element, as float32 where that is exact, since twice as many fit in a vector."""
+
+
 def _half_bits_by_hand(item: Any) -> Any:
     magnitude = np.int32(item & 0x7FFF)
     normal = np.int32((magnitude << 13) + (224 << 23 if magnitude >= 0x7C00 else 112 << 23))
@@ -76,12 +80,20 @@ def _float32_bits(item: Any) -> Any:
     return by_type.get(item)
 
 
-@overload(as_float64)
-def _as_float64(item: Any) -> Any:
+@overload(as_float)
+def _as_float(item: Any) -> Any:
     def wide(item: Any) -> Any:
         return np.float64(item)
 
     def narrow(item: Any) -> Any:
-        return np.float64(np.int32(float32_bits(item)).view(np.float32))
+        return np.int32(float32_bits(item)).view(np.float32)
 
     return wide if item.bitwidth == 64 else narrow
+
+
+@overload(as_float64)
+def _as_float64(item: Any) -> Any:
+    def widened(item: Any) -> Any:
+        return np.float64(as_float(item))
+
+    return widened

@@ -109,10 +109,11 @@ def summary_worker(element_type: str) -> Any:
 @entry_point
 def summarise(
     worker: int, openmp: int, threads: int, address: int, size: int, eps: float, scale: float, out_address: int
-) -> None:
+) -> bool:
     """Writes the `TENSOR_OPS` of `size` (at least 1) elements, each divided by `scale`, as float64.
 
-    `worker` is the address of the element type's `summary_worker`; `openmp` comes from `find_openmp`.
+    True if any is NaN or Inf. `worker` is the address of the element type's `summary_worker`; `openmp` comes from
+    `find_openmp`.
     """
     chunks = chunk_count(size)
     parts = np.empty((chunks, _WIDTH))
@@ -127,11 +128,14 @@ def summarise(
     out = pointer(out_address, np.float64)
     out[0], out[1], out[2], out[3] = np.sqrt(squares) / scale, low / scale, high / scale, total / size / scale
     out[4], out[5], out[6] = zeros / size, nans, infs
+    return nans + infs > 0
 
 
 @entry_point
-def summarise_each(tensors: Ints, openmp: int, threads: int, eps: float, scale: float, out: Floats) -> None:
+def summarise_each(tensors: Ints, openmp: int, threads: int, eps: float, scale: float, out: Floats) -> bool:
     """`summarise` for each column of `tensors`, which holds a worker, an address and a size, into a row of `out`."""
+    found = False
     for index in range(tensors.shape[1]):
         worker, address, size = tensors[0, index], tensors[1, index], tensors[2, index]
-        summarise(worker, openmp, threads, address, size, eps, scale, np.int64(out[index].ctypes.data))
+        found |= summarise(worker, openmp, threads, address, size, eps, scale, np.int64(out[index].ctypes.data))
+    return found
