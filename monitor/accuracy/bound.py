@@ -47,6 +47,7 @@ class Bound:
 
     def add(self, sample: np.ndarray) -> None:
         distance = self._distance(sample)
+        self._error[np.isinf(distance) & np.isinf(self._error)] = 0  # rounding alone can make that NaN
         with np.errstate(over="ignore"):
             self._squares += np.where(np.isfinite(distance), distance, 1) ** 2
         self.samples += 1

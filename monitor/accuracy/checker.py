@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import importlib.util
 import warnings
-from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from typing import TYPE_CHECKING
 
-from monitor.accuracy.calls import Call, CannotCheck
+from monitor.accuracy.calls import Backward, Call, CannotCheck
 from monitor.accuracy.entries import CallEntries, Load, call_from
-from monitor.accuracy.judge import Trial, judge
+from monitor.accuracy.judge import judge
 from monitor.accuracy.options import Options
 from monitor.accuracy.registry import load_references
 from monitor.accuracy.verdicts import Verdict
@@ -55,10 +54,11 @@ class Checker:
             except Exception as error:
                 names = [call.name] * forward + [one.name for one in call.backwards]
                 return [Verdict(name, "skipped", _reason(error), call.step, call.rank) for name in names]
-            wanted: list[tuple[str, Callable[[], Trial]]] = [(call.name, trials.forward)] if forward else []
-            wanted += [(one.name, partial(trials.backward, one)) for one in trials.call.backwards]
             unjudged = Verdict("", "skipped", "", call.step, call.rank, generated=generated)
-            return [self._verdict(trials, trial, replace(unjudged, name=name)) for name, trial in wanted]
+            first = [self._verdict(trials, None, replace(unjudged, name=call.name))] if forward else []
+            return first + [
+                self._verdict(trials, one, replace(unjudged, name=one.name)) for one in trials.call.backwards
+            ]
 
     def check_entries(
         self,
@@ -86,10 +86,12 @@ class Checker:
             return [Verdict(name, "skipped", str(error), step, rank) for name in names]
         return self.check(call, forward=forward)
 
-    def _verdict(self, trials: Trials, make_trial: Callable[[], Trial], unjudged: Verdict) -> Verdict:
+    def _verdict(self, trials: Trials, backward: Backward | None, unjudged: Verdict) -> Verdict:
         try:
-            trial = make_trial()
+            trial = trials.backward(backward) if backward else trials.forward()
             verdict = unjudged.with_outputs(judge(trial))
+            if backward and verdict.status != "pass":
+                verdict = _apart_from_its_forward(trials, backward, verdict)
         except Exception as error:
             return replace(unjudged, message=_reason(error), generated=False)
         if verdict.status == "error" and self.options.scripts:
@@ -101,6 +103,14 @@ class Checker:
                 note = f"No script was written: {error}."
             return replace(verdict, message=f"{verdict.message} {note}")
         return verdict
+
+
+def _apart_from_its_forward(trials: Trials, backward: Backward, verdict: Verdict) -> Verdict:
+    """A backward is not to blame for a wrong result that its forward saved for it."""
+    with suppress(Exception):  # the first verdict stands
+        if (second := verdict.with_outputs(judge(trials.backward(backward, from_recorded=True)))).status == "pass":
+            return second
+    return verdict
 
 
 def _reason(error: Exception) -> str:

@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import math
 import zlib
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from monitor.accuracy.calls import Array, Call, CannotCheck, mapped
+from monitor.accuracy.calls import Array, Call, CannotCheck, arrays_in, leaves_in, mapped
 from monitor.accuracy.formats import FORMATS, INTEGERS
 
 _TAKES_CLASSES = ("cross_entropy", "nll_loss")
 
 
 def with_inputs(call: Call, seed: int) -> Call:
-    """With values for each argument and arriving gradient. They depend on the seed and the call's name alone."""
-    random = np.random.default_rng([seed, zlib.crc32(call.name.encode(errors="replace"))])
+    """With values for each argument."""
+    random = _random(seed, call.name)
     takes_classes = any(word in call.label for word in _TAKES_CLASSES)
 
     def filled(value: Any) -> Any:
@@ -29,8 +30,28 @@ def with_inputs(call: Call, seed: int) -> Call:
         return replace(value, values=values)
 
     args, kwargs = mapped((call.args, call.kwargs), filled)
-    backwards = [replace(one, given=mapped(one.given, filled)) for one in call.backwards]
-    return replace(call, args=args, kwargs=kwargs, backwards=backwards)
+    return replace(call, args=args, kwargs=kwargs)
+
+
+def with_gradients(call: Call, shapes: Sequence[tuple[int, ...] | None], seed: int) -> Call:
+    """With values for each gradient that arrives. `shapes` are its results', which may hang on its inputs' values."""
+    outputs = list(leaves_in(call.outputs))
+    for at, shape in enumerate(shapes[: len(outputs)]):
+        if shape is not None and isinstance(outputs[at], Array):
+            outputs[at] = replace(outputs[at], shape=shape)
+    backwards = []
+    for backward in call.backwards:
+        random, pairs = _random(seed, backward.name), zip(backward.given, arrays_in(outputs), strict=False)
+        shaped = [one and replace(one, shape=output.shape) for one, output in pairs]
+        backwards.append(
+            replace(backward, given=[one and replace(one, values=generated(one, random)) for one in shaped])
+        )
+    return replace(call, outputs=outputs, backwards=backwards)
+
+
+def _random(seed: int, name: str) -> np.random.Generator:
+    """The same for an entry on every machine, whichever others are checked."""
+    return np.random.default_rng([seed, zlib.crc32(name.encode(errors="replace"))])
 
 
 def generated(array: Array, random: np.random.Generator) -> np.ndarray:

@@ -33,6 +33,15 @@ class Variant(NamedTuple):
     message: str
 
 
+class Lookalike(NamedTuple):
+    """A formula that is mistaken for the call's."""
+
+    results: Results
+    resolution: np.ndarray
+    """How far float32 arithmetic may move each element."""
+    message: str
+
+
 @dataclass(frozen=True)
 class Trial:
     recorded: dict[int, Array]
@@ -43,7 +52,7 @@ class Trial:
     on_cpu: Callable[[], Results]
     """What torch's CPU kernel gives in the recorded dtypes. Empty where that proves nothing."""
     excuses: Callable[[], Iterator[Variant]]
-    lookalike: Variant | None = None
+    lookalike: Lookalike | None = None
     picks: dict[int, Pick] = field(default_factory=dict)
     """Of a backward: which argument each gradient belongs to."""
 
@@ -65,13 +74,13 @@ def judge(trial: Trial) -> list[Output]:
     _draw(trial, bounds)
     for index, bound in bounds.items():
         outputs[index] = _bounded(outputs[index], _values(trial.recorded[index]), trial.expected[index], bound)
-    if any(output.status != "pass" for output in outputs.values()):
+    if any(output.status == "error" for output in outputs.values()):
         _excuse(trial, outputs, bounds)
     if variant := trial.lookalike:
         for index in bounds:
-            if _is_nearer(trial.recorded[index], variant.results[index], trial.expected[index]):
+            if _is_nearer(trial.recorded[index], variant, index, trial.expected[index]):
                 message = f"{outputs[index].message} {variant.message}".strip()
-                outputs[index] = replace(outputs[index], status=variant.status, message=message)
+                outputs[index] = replace(outputs[index], status="error", message=message)
     return list(outputs.values())
 
 
@@ -139,9 +148,14 @@ def _excuse(trial: Trial, outputs: dict[int, Output], bounds: dict[int, Bound]) 
         alike = (index for index, values in results.items() if values.shape == trial.expected[index].shape)
         return [index for index in alike if outputs[index].status == "error" and outputs[index].measures]
 
+    def fits(index: int, values: np.ndarray) -> bool:
+        if index in bounds:
+            return bounds[index].around(values) <= ERROR_EXCESS
+        return not differing(_values(trial.recorded[index]), values, outputs[index].dtype).any()
+
     for variant in trial.excuses():
         for index in failing(variant.results):
-            if index in bounds and bounds[index].around(variant.results[index]) <= ERROR_EXCESS:
+            if fits(index, variant.results[index]):
                 outputs[index] = replace(outputs[index], status=variant.status, message=variant.message)
         if not failing(trial.expected):
             return
@@ -149,20 +163,18 @@ def _excuse(trial: Trial, outputs: dict[int, Output], bounds: dict[int, Bound]) 
     for index in failing(results):
         output = outputs[index]
         if index not in bounds:
-            if not differing(_values(trial.recorded[index]), results[index], output.dtype).any():
+            if fits(index, results[index]):
                 outputs[index] = replace(output, status="pass", message="")
-        elif min(bounds[index].around(results[index]), bounds[index].beside(results[index]) / _AS_FAR) <= 1:
+        elif fits(index, results[index]) or bounds[index].beside(results[index]) <= _AS_FAR:
             message = f"{output.message} torch's own CPU kernel is as far off in {output.dtype}."
             outputs[index] = replace(output, status="warning", message=message)
 
 
-def _is_nearer(recorded: Array, variant: np.ndarray, expected: np.ndarray) -> bool:
+def _is_nearer(recorded: Array, lookalike: Lookalike, index: int, expected: np.ndarray) -> bool:
     """Two formulas can be closer than the bound, and the way in which the elements were rounded still tells."""
-    actual, spacing = widened(_values(recorded)), FORMATS[recorded.dtype].spacing(widened(expected))
+    actual, expected = widened(_values(recorded)), widened(expected)
     with np.errstate(invalid="ignore"):
-        lead = (np.abs(actual - widened(expected)) - np.abs(actual - widened(variant))) / spacing
-        # One element counts for little, and one that is rounded rightly for nothing.
-        votes = np.sign(lead[(np.abs(lead) > 1e-3) & differing(actual, expected, recorded.dtype)])
-        against = np.count_nonzero((np.abs(actual - widened(variant)) > spacing * 0.5) & (lead < 0))
-    wins = np.count_nonzero(votes > 0)
-    return wins >= 8 and against * 20 <= wins
+        slack = FORMATS[recorded.dtype].spacing(expected) / 2 + lookalike.resolution.ravel()
+        misses = np.abs(actual - widened(lookalike.results[index])) > slack
+        wins = (np.abs(actual - expected) > slack) & ~misses
+    return np.count_nonzero(wins) >= 2 + 10 * np.count_nonzero(misses)

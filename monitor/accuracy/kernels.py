@@ -68,6 +68,13 @@ def kind_of(kernel: Any) -> Kind:
     return Kind.PRODUCT if name in _PRODUCT else Kind.SIMPLE if name in _SIMPLE else Kind.OTHER
 
 
+def kind_of_call(kernel: Any, args: Any, kwargs: dict[str, Any]) -> Kind:
+    kind = kind_of(kernel)
+    if kind is Kind.PRODUCT and "convolution" in name_of(kernel) and args[6]:  # a transposed one
+        return Kind.SCATTER
+    return Kind.OTHER if kind is Kind.SIMPLE and kwargs.get("alpha", 1) != 1 else kind
+
+
 def multiplies_matrices(kernel: Any) -> bool:
     """Such kernels are those that TF32 and HF32 apply to."""
     name = name_of(kernel)
@@ -98,6 +105,8 @@ def terms(kernel: Any, args: Any, result: Any) -> float:
         return max(args[0].numel(), args[2].numel()) / max(min(args[2].shape[:2]), 1)
     if kind_of(kernel) is Kind.PRODUCT:
         return given[addend_of(kernel) == 0].shape[-1]
+    if "upsample" in name or "grid_sampler" in name:  # the error of a coordinate grows with the image's side
+        return 36 * max(given[0].shape[2:]) ** 2
     smallest = min((one.numel() for one in tensors_in(result) if one.numel()), default=1)
     return max((max(one.numel() / smallest, *one.shape, 1) for one in given), default=1)
 
@@ -107,6 +116,8 @@ def additions(kernel: Any, args: Any, result: Any) -> float:
     name, given = name_of(kernel), tensors_in(args)
     if name == "convolution_backward":  # once for each item of the batch, or for each place of the filter
         return max(args[0].shape[0], math.prod(args[2].shape[2:]))
+    if "convolution" in name:
+        return math.prod(args[1].shape[2:])
     if name == "native_layer_norm_backward":  # the weight's gradient, once for each row
         return args[0].numel() / max(math.prod(args[2]), 1)
     if indices := [one for one in given if one.dtype in (torch.int64, torch.int32) and one.numel()]:

@@ -37,7 +37,7 @@ _MOVING = words(
     slice_scatter diagonal_scatter pad constant_pad_nd pixel_shuffle pixel_unshuffle channel_shuffle one_hot embedding
     embedding_bag view_as_real view_as_complex real imag conj conj_physical resolve_conj resolve_neg complex nonzero
     argwhere unique unique_consecutive msort searchsorted bucketize bincount histc isin lift_fresh reversed
-    sum_to_size"""
+    sum_to_size constant"""
 )
 _ELEMENTWISE = words(
     """add sub subtract rsub mul multiply div divide true_divide truediv floor_divide floordiv mod remainder fmod pow

@@ -13,6 +13,10 @@ import numpy as np
 from monitor.accuracy.bound import widened
 from monitor.accuracy.calls import Array, Backward, Call, CannotCheck, leaves_in
 
+OF_A_BASE = (
+    "It works in place on a view, or its view was changed so, and the dump has the gradient of the whole tensor."
+)
+
 Values = Sequence["np.ndarray | None"]
 
 
@@ -34,8 +38,10 @@ def given_by_output(call: Call, backward: Backward) -> list[Array | None]:
     given: list[Array | None] = [None] * len(outputs)
     for slot, gradient in enumerate(backward.given):
         if gradient is not None:
-            if slot >= len(places) or outputs[places[slot]].size != gradient.size:
-                raise CannotCheck("The recorded gradient is that of the tensor which its result is a view of.")
+            output = outputs[places[slot]] if slot < len(places) else None
+            is_shaped = backward.order == "last_node" or (output and output.shape == gradient.shape)
+            if not (output and is_shaped and output.size == gradient.size):
+                raise CannotCheck(OF_A_BASE)
             given[places[slot]] = gradient
     if not any(given):
         raise CannotCheck("The dump lacks the gradients that arrived at it.")
@@ -46,7 +52,11 @@ def match(call: Call, backward: Backward, gradients: Values, order: list[int] | 
     """By the place in `backward.results`. `order` is that of the reference's autograd node, if it has just one."""
     recorded = {slot: result for slot, result in enumerate(backward.results) if result is not None}
     inputs = call.inputs
-    if backward.order == "arguments" and len(backward.results) == len(inputs):
+    lacking = [inputs[at] for at, one in enumerate(gradients[: len(inputs)]) if one is not None and at not in recorded]
+    is_summed = backward.order == "arguments" and any(
+        _are_alike(one, other) for one in lacking for at, other in enumerate(inputs) if at in recorded
+    )
+    if backward.order == "arguments" and len(backward.results) == len(inputs) and not is_summed:
         places = {slot: slot for slot in recorded if gradients[slot] is not None}
     elif backward.order in ("autograd", "last_node") and order and len(order) == len(recorded):
         places = dict(zip(recorded, order, strict=True))
@@ -94,6 +104,13 @@ def _nearest(recorded: dict[int, Array], picks: list[Pick], gradients: Values, m
             "Its recorded gradients are not those of its arguments, but of a view's base or a step inside."
         )
     return dict(sorted(chosen.items()))
+
+
+def is_rearranged(recorded: Array, expected: np.ndarray) -> bool:
+    """Whether it has the reference's values, in other places."""
+    assert recorded.values is not None
+    in_order = _distance(np.sort(recorded.values, None), np.sort(expected, None))
+    return _distance(recorded.values, expected) > max(0.05, 3 * in_order) and in_order < 0.05
 
 
 def _distance(actual: np.ndarray, expected: np.ndarray) -> float:

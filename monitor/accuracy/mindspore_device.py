@@ -17,6 +17,8 @@ from monitor.accuracy.registry import REGISTERED
 
 NAMESPACES = {
     "Mint": "mindspore.mint",
+    "Mint.linalg": "mindspore.mint.linalg",
+    "Mint.special": "mindspore.mint.special",
     "MintFunctional": "mindspore.mint.nn.functional",
     "Functional": "mindspore.ops",
     "Tensor": "mindspore.Tensor",

@@ -16,7 +16,10 @@ from monitor.accuracy.calls import CannotCheck
 Function = Callable[..., Any]
 
 _SPACES: dict[str, tuple[Any, ...]] = {
-    "Mint": (torch, torch.special, torch.linalg),
+    "Mint": (torch,),
+    "Mint.linalg": (torch.linalg,),
+    "Mint.special": (torch.special,),
+    "Torch": (torch,),  # of MindTorch
     "MintFunctional": (functional, torch),
     "Functional": (functional, torch),
     "Tensor": (Tensor, torch),
@@ -39,7 +42,7 @@ def mindspore_reference(prefix: str, name: str) -> Function:
         raise known.unknown(prefix, name)
     found = (function for space in _SPACES[prefix] if callable(function := getattr(space, name, None)))
     function = next(found, None)
-    if function is None or (not prefix.startswith("Mint") and known.family(name) in _DIFFERENT):
+    if function is None or (not prefix.startswith(("Mint", "Torch")) and known.family(name) in _DIFFERENT):
         raise CannotCheck("It has no counterpart in torch with the same meaning. --references can give it one.")
     return partial(_translated, function)
 

@@ -22,6 +22,7 @@ NAMESPACES = {
     "Tensor": "torch.Tensor",
     "Functional": "torch.nn.functional",
     "Aten": "torch.ops.aten",
+    "Torch.nn.init": "torch.nn.init",
     "VF": "torch._VF",
     **{f"Torch.{name}": f"torch.{name}" for name in ("linalg", "fft", "special")},
 }

@@ -7,10 +7,10 @@ from typing import Any
 
 from monitor.accuracy.calls import Array, Call, arrays_in, mapped
 from monitor.accuracy.devices import run_on_device
-from monitor.accuracy.generate import with_inputs
+from monitor.accuracy.generate import with_gradients, with_inputs
 from monitor.accuracy.operators import operator_of
 from monitor.accuracy.options import Options, too_large
-from monitor.accuracy.trials import Trials, recorded_setting
+from monitor.accuracy.trials import Trials
 
 
 def prepare(call: Call, options: Options) -> tuple[Trials, bool]:
@@ -19,14 +19,16 @@ def prepare(call: Call, options: Options) -> tuple[Trials, bool]:
     results = arrays_in(call.outputs)
     if (count := sum(one.size for one in call.inputs + results)) > options.max_elements:
         raise too_large(count, options.max_elements)
-    if call.framework != "pytorch":
+    if call.framework != "pytorch" and not any(one.requires_grad for one in call.inputs):
         call = _with_gradients_asked(call)
     if all(one.values is not None for one in call.inputs + results[:1]):
         return Trials(operator, call, options, trusts_cpu=True), False
     call = with_inputs(call, options.seed)
-    Trials(operator, call, options, trusts_cpu=False)  # so that nothing random or too large reaches the device
+    # The reference runs first, so that nothing random or too large reaches the device.
+    first = Trials(operator, call, options, trusts_cpu=False)
+    call = with_gradients(call, first.shapes, options.seed)
     if call.framework == "pytorch":
-        setting = replace(recorded_setting(operator, call, options.max_elements), device=options.device)
+        setting = replace(first.recorded_setting, device=options.device)
         call = run_on_device(operator, call, setting)
     else:
         from monitor.accuracy.mindspore_device import run_with_mindspore
@@ -36,7 +38,7 @@ def prepare(call: Call, options: Options) -> tuple[Trials, bool]:
 
 
 def _with_gradients_asked(call: Call) -> Call:
-    """A MindSpore dump does not say which tensors need a gradient."""
+    """msprobe's MindSpore dumps do not say which tensors need a gradient."""
     shapes = {result.shape for one in call.backwards for result in one.results if result}
 
     def asked(value: Any) -> Any:

@@ -15,12 +15,14 @@ from torch import Tensor
 
 from monitor.accuracy import kernels
 from monitor.accuracy.calls import mapped
-from monitor.accuracy.formats import DOUBLE, SINGLE, TF32, Format
+from monitor.accuracy.formats import DOUBLE, FORMATS, SINGLE, TF32, Format
 from monitor.accuracy.kernels import Kind, is_inexact
 from monitor.accuracy.limits import KernelMode
 
 _FUNCTION_ROUNDOFFS = 3
 """A math library's functions are within a few units in the last place."""
+_LOGSUMEXP = 5
+"""Its position in an attention kernel's backward. It is kept in float32 whatever the dtype."""
 
 
 class Arithmetic(NamedTuple):
@@ -41,71 +43,89 @@ class Rounding(KernelMode):
         super().__init__()
         self._arithmetic = arithmetic
         self._stored = arithmetic.storage.roundoff / 2
+        self._working = arithmetic.working.roundoff
         self._random = torch.Generator().manual_seed(seed)
         self._last = last
         self._count = -1
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, kind = kwargs or {}, kernels.kind_of(func)
+        kwargs = kwargs or {}
+        kind = kernels.kind_of_call(func, args, kwargs)
         self._count += 1
         if kind is Kind.EXACT:
             return func(*args, **kwargs)
-        writes = func._schema.is_mutable
-        shapes = args[0] if writes else func(*args, **kwargs) if _is_sized_by_result(func) else ()
-        inner = self._arithmetic.working.roundoff * (_FUNCTION_ROUNDOFFS + kernels.terms(func, args, shapes) ** 0.5 / 2)
-        if self._arithmetic.tf32 and kernels.multiplies_matrices(func):
-            inner = max(inner, TF32.roundoff)
-        loose = max(inner, self._stored) if kind in (Kind.OTHER, Kind.SCATTER) else inner
-        if kind is Kind.SCATTER:
-            loose = max(loose, self._stored * math.sqrt(kernels.additions(func, args, shapes) / 2))
-        moved = [mapped(arg, partial(self._operand, self._size(func, at, inner, loose))) for at, arg in enumerate(args)]
-        if writes and func.overloadpacket.__name__.endswith("_"):
+        result = self._run(func, args, kwargs, self._size_inside(func, kind, args, kwargs))
+        if kernels.name_of(func) == "native_layer_norm_backward":  # only its weights' gradients are scattered
+            return self._run(func, args, kwargs, self._size_inside(func, Kind.OTHER, args, kwargs))[0], *result[1:]
+        return result
+
+    def _run(self, func: Any, args: Any, kwargs: dict[str, Any], size: float) -> Any:
+        moved = [mapped(arg, partial(self._operand, self._size_of(func, at, size))) for at, arg in enumerate(args)]
+        if func._schema.is_mutable and func.overloadpacket.__name__.endswith("_"):
             for target, source in zip(kernels.tensors_in(args[0]), kernels.tensors_in(moved[0]), strict=True):
                 target.copy_(source)
             moved[0] = args[0]
         try:
-            result = func(*moved, **kwargs)
+            result = func(*moved, **{key: self._constant(value) for key, value in kwargs.items()})
         except RuntimeError:  # an operand left the function's domain
             result = func(*args, **kwargs)
         for at, tensor in enumerate(kernels.tensors_in(result)):
-            if is_inexact(tensor):
-                stays_wide = self._count == self._last or (at > 0 and _is_attention(func, backward=False))
-                self._round(func, args, tensor, inner if stays_wide and kind in _TIGHT else loose, stays_wide)
+            if is_inexact(tensor) and not (at and _is_attention(func, backward=False)):
+                self._round(func, args, tensor, size)
         return result
 
-    def _size(self, func: Any, position: int, inner: float, loose: float) -> float:
-        if position == kernels.addend_of(func):  # the product may be rounded before its bias is added
-            return max(inner, self._stored)
-        if kernels.name_of(func) == "convolution" and position == 0:
-            return loose
-        if position == 5 and _is_attention(func, backward=True):  # each row's logsumexp stays in float32
-            return inner
-        return loose
+    def _size_inside(self, func: Any, kind: Kind, args: Any, kwargs: dict[str, Any]) -> float:
+        """A kernel's own errors count as errors of that size in its operands and its results."""
+        is_plain = torch.Tag.pointwise in func.tags or kind is Kind.PRODUCT
+        result = () if is_plain else args[0] if func._schema.is_mutable else func(*args, **kwargs)
+        sizes = [self._working * (_FUNCTION_ROUNDOFFS + math.sqrt(kernels.terms(func, args, result)) / 2)]
+        if self._arithmetic.tf32 and kernels.multiplies_matrices(func):
+            sizes.append(TF32.roundoff)
+        if kind in (Kind.OTHER, Kind.SCATTER):
+            sizes.append(self._stored)
+        if kind is Kind.SCATTER:
+            sizes.append(self._stored * math.sqrt(kernels.additions(func, args, result) / 2))
+        return max(sizes)
+
+    def _size_of(self, func: Any, position: int, size: float) -> float:
+        if position == _LOGSUMEXP and _is_attention(func, backward=True):
+            return self._working * _FUNCTION_ROUNDOFFS
+        return size
 
     def _operand(self, size: float, value: Any) -> Any:
-        if type(value) is float and math.isfinite(value):
-            # A constant may be rounded to the tensors' dtype.
-            fits = math.ldexp(math.frexp(value)[0], self._arithmetic.storage.digits).is_integer()
-            return value if fits else value * (1 + float(self._noise(torch.empty(()), self._stored)))
         if not is_inexact(value):
-            return value
+            return self._constant(value)
         return self._moved(value, size if value.dim() else max(size, self._stored))
 
-    def _round(self, func: Any, args: Any, tensor: Tensor, size: float, stays_wide: bool) -> None:
-        storage, working = self._arithmetic.storage, self._arithmetic.working.roundoff * _FUNCTION_ROUNDOFFS
-        if stays_wide and _is_attention(func, backward=False) and tensor.dim() < args[0].dim():
-            size = working
-        moved = self._moved(tensor, size if stays_wide else max(size, self._stored))
-        floor = 0.0 if stays_wide else 2.0**storage.least_exponent * self._stored
-        name = kernels.name_of(func)
+    def _constant(self, value: Any) -> Any:
+        """It may be rounded to the tensors' dtype."""
+        if type(value) is not float or not math.isfinite(value):
+            return value
+        fits = math.ldexp(math.frexp(value)[0], self._arithmetic.storage.digits).is_integer()
+        return value if fits else value * (1 + float(self._noise(torch.empty(()), self._stored)))
+
+    def _round(self, func: Any, args: Any, tensor: Tensor, size: float) -> None:
+        name, working = kernels.name_of(func), self._working * _FUNCTION_ROUNDOFFS
+        # A softmax may store its exponentials before it divides them.
+        stored = 0 if self._count == self._last and name != "_softmax" else self._stored
+        floor: Any = 2.0**self._arithmetic.storage.least_exponent * stored
         # Inside these, terms cancel that are larger than the result.
         if name in ("gelu", "gelu_backward"):
             floor = floor + working * args[0].abs().nan_to_num(posinf=0)
+        elif name == "glu_backward":
+            gated = (args[0] * args[1].chunk(2, args[2])[0]).abs()
+            floor = floor + size * torch.cat((0 * gated, gated), args[2])
+        elif (at := kernels.addend_of(func)) is not None and args[at] is not None:
+            # The product may be rounded before its bias is added. That is one rounding, not a sum of many.
+            bias = args[at].view(-1, *[1] * (tensor.dim() - 2)) if at else args[at]
+            floor = floor + (tensor - bias).abs().nan_to_num(posinf=0) * self._stored / 2
         elif name == "_log_softmax":
             floor = floor + size
         elif kernels.kind_of(func) is Kind.OTHER and tensor.numel():
-            floor = floor + working * tensor.abs().nan_to_num(posinf=0).flatten().median()
-        tensor.copy_(moved + self._noise(tensor, 1) * floor)
+            floor = floor + working * tensor.abs().nan_to_num(posinf=0).median()
+        tensor.copy_(self._moved(tensor, max(size, stored)) + self._noise(tensor, 1) * floor)
+        if stored and self._arithmetic.storage is FORMATS["float16"]:
+            tensor.copy_(torch.where(tensor.abs() > self._arithmetic.storage.largest, tensor * math.inf, tensor))
 
     def _moved(self, tensor: Tensor, size: float) -> Tensor:
         moved = tensor * self._noise(tensor, size).add_(1)
@@ -114,13 +134,6 @@ class Rounding(KernelMode):
     def _noise(self, like: Tensor, size: float) -> Tensor:
         reach = size * math.sqrt(3)
         return torch.empty_like(like.real).uniform_(-reach, reach, generator=self._random)
-
-
-_TIGHT = (Kind.PRODUCT, Kind.SIMPLE)
-
-
-def _is_sized_by_result(func: Any) -> bool:
-    return torch.Tag.pointwise not in func.tags and kernels.kind_of(func) is not Kind.PRODUCT
 
 
 def _is_attention(func: Any, *, backward: bool) -> bool:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,7 +30,8 @@ class Setting:
     wide: str | None = None
     """The dtype that every float takes. None keeps them as recorded."""
     narrow: str | None = None
-    """The dtype to which autocast, or the call itself, rounds its inputs."""
+    """The dtype to which its inputs are rounded before they are widened, as autocast did."""
+    autocast: str | None = None
     device: str = "cpu"
 
     def dtype(self, name: str) -> torch.dtype:
@@ -76,13 +77,20 @@ class Run:
         """One for each of the call's tensors."""
         self._copies: set[Any] = set()
         args, kwargs = mapped(placed(call), self._argument)
-        casts = setting.narrow and not setting.wide
-        autocast = torch.autocast(torch.device(setting.device).type, setting.dtype(setting.narrow)) if casts else None
-        with torch.set_grad_enabled(with_graph), autocast or _NO_MODE, mode:
+        autocast = setting.autocast and torch.autocast(
+            torch.device(setting.device).type, setting.dtype(setting.autocast)
+        )
+        with torch.set_grad_enabled(with_graph), autocast or _NO_MODE, self._plain_kernels(), mode:
             result = function(*args, **kwargs)
         if result is None and args:
             result = args[0]
         self.outputs: list[Any] = list(leaves_in(result))
+
+    def overwrite(self, recorded: Sequence[Any]) -> None:
+        """A backward reads the results that its forward saved, and will find these."""
+        for output, array in zip(self.outputs, recorded, strict=False):
+            if isinstance(output, Tensor) and isinstance(array, Array) and array.shape == output.shape:
+                output.data.copy_(self._tensor(array))
 
     def gradients(
         self, given: Sequence[Array | None], mode: AbstractContextManager[Any] = _NO_MODE
@@ -99,7 +107,7 @@ class Run:
         last: list[Tensor | None] = []
         hook = outputs[0].grad_fn.register_hook(lambda results, _: last.extend(mapped(results, _copied)))
         wanted = [leaf for leaf in self.leaves if leaf.requires_grad]
-        with mode:
+        with self._plain_kernels(), mode:
             found = iter(torch.autograd.grad(outputs, wanted, gradients, retain_graph=True, allow_unused=True))
         hook.remove()
         return [*(next(found) if leaf.requires_grad else None for leaf in self.leaves), *last]
@@ -113,6 +121,16 @@ class Run:
         numbers = {id(leaf): number for number, leaf in enumerate(self.leaves)}
         return [numbers[id(target.next_functions[0][0].variable)] for target in targets]
 
+    @contextmanager
+    def _plain_kernels(self) -> Iterator[None]:
+        """oneDNN may be set to less precision, and it hides the steps of a recurrent layer."""
+        before = torch.backends.mkldnn.enabled
+        torch.backends.mkldnn.enabled = before and not self._setting.wide
+        try:
+            yield
+        finally:
+            torch.backends.mkldnn.enabled = before
+
     def _argument(self, value: Any) -> Any:
         if isinstance(value, Symbol):
             if value.kind == "device":
@@ -121,7 +139,7 @@ class Run:
         if not isinstance(value, Array):
             return value
         setting, leaf = self._setting, self._tensor(value)
-        if setting.wide and setting.narrow and leaf.is_floating_point() and leaf.dim():
+        if setting.narrow and leaf.is_floating_point() and leaf.dim():
             leaf = leaf.to(constant(Symbol("dtype", setting.narrow))).to(leaf.dtype)
         self.leaves.append(leaf)
         if not (self._with_graph and value.requires_grad and value.is_inexact):

@@ -144,7 +144,7 @@ def write_script(directory: Path, trials: Trials, trial: Trial, verdict: Verdict
         results = f"gradients = backward({{{made}}})\nresults = {{{picked}}}"
     else:
         results = f"outputs = forward()\nresults = {{index: array(outputs[index]) for index in {list(trial.recorded)}}}"
-    narrow = trials.recorded_setting.narrow
+    narrow = trials.recorded_setting.autocast
     autocast = f"torch.autocast(torch.device(DEVICE).type, torch.{narrow})" if narrow else "torch.enable_grad()"
     text = _SCRIPT.substitute(
         framework="import torch" if is_torch else "import mindspore\nimport mindspore.mint.nn.functional",

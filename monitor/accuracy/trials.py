@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,37 +12,24 @@ import torch
 from torch import Tensor
 
 from monitor.accuracy import kernels, known, ties
-from monitor.accuracy.calls import Array, Backward, Call, CannotCheck, arrays_in, leaves_in
+from monitor.accuracy.autocast import recorded_setting
+from monitor.accuracy.calls import Array, Backward, Call, CannotCheck, arrays_in, leaves_in, mapped
 from monitor.accuracy.formats import FORMATS, SINGLE, coarsest
-from monitor.accuracy.judge import Results, Trial, Variant
+from monitor.accuracy.judge import Lookalike, Results, Trial, Variant
 from monitor.accuracy.limits import Limits
-from monitor.accuracy.matching import given_by_output, match
+from monitor.accuracy.matching import OF_A_BASE, given_by_output, is_rearranged, match
 from monitor.accuracy.operators import Operator
 from monitor.accuracy.options import Options
 from monitor.accuracy.rounding import Arithmetic, Rounding, ShortOperands
-from monitor.accuracy.running import Run, Setting, as_numpy, dtype_name
+from monitor.accuracy.running import Run, Setting, as_numpy
 
 Mode = AbstractContextManager[Any]
 Compute = Callable[[Call, Setting, Mode], Results]
 
 _TF32 = "It is right for operands rounded to TF32 or HF32, and not for float32. --tf32 allows that."
+_GELU_PREFIXES = ("Functional.", "Aten.", "MintFunctional.")
 _PROMOTING = ("add", "sub", "mul", "div", "truediv", "softmax", "log_softmax", "sum", "mean")
 """Given dtypes that differ, they compute in that of their result."""
-
-
-def recorded_setting(operator: Operator, call: Call, max_elements: int) -> Setting:
-    """A dump does not say that autocast was on. It was, if the call does not give its dtypes without it."""
-    results = [output.dtype for output in arrays_in(call.outputs)]
-    narrow = coarsest(results[:1])
-    if operator.keeps_dtype or operator.is_in_place or narrow not in ("float16", "bfloat16"):
-        return Setting()
-    if all(one.dtype == narrow for one in call.inputs if one.is_inexact) or not operator.is_native:
-        return Setting()
-    with suppress(RuntimeError):
-        run = Run(operator.reference, call, Setting(), Limits(max_elements))
-        if [dtype_name(one) for one in kernels.tensors_in(run.outputs)] == results:
-            return Setting()
-    return Setting(narrow=narrow)
 
 
 class Trials:
@@ -51,13 +37,12 @@ class Trials:
         self._operator, self.call, self._options, self._trusts_cpu = operator, call, options, trusts_cpu
         self.recorded_setting = recorded_setting(operator, call, options.max_elements)
         results = [output.dtype for output in arrays_in(call.outputs)]
-        involved = results if operator.family in _PROMOTING else results + [one.dtype for one in call.inputs]
-        storage = FORMATS.get(coarsest(involved) or "", SINGLE)
+        others = [self.recorded_setting.autocast or "", *(one.dtype for one in call.inputs)]
+        storage = FORMATS.get(coarsest(results if operator.family in _PROMOTING else results + others) or "", SINGLE)
         self._arithmetic = Arithmetic(storage, options.tf32)
-        is_half = FORMATS.get(coarsest(results[:1]) or "", SINGLE).digits < SINGLE.digits
-        self._setting = replace(
-            self.recorded_setting, wide=None if operator.keeps_dtype else "float32" if is_half else "float64"
-        )
+        first, autocast = coarsest(results[:1]), self.recorded_setting.autocast
+        wide = "float32" if FORMATS.get(first or "", SINGLE).digits < SINGLE.digits else "float64"
+        self._setting = Setting() if operator.keeps_dtype else Setting(wide, autocast if autocast == first else None)
         self._limits = Limits(options.max_elements)
         self._chose_otherwise = False
         with torch.random.fork_rng(devices=[]):
@@ -65,6 +50,11 @@ class Trials:
             self._run = Run(operator.reference, call, self._setting, self._limits, with_graph=bool(call.backwards))
             if not torch.equal(state, torch.get_rng_state()):
                 raise CannotCheck(known.RANDOM)
+
+    @property
+    def shapes(self) -> list[tuple[int, ...] | None]:
+        """Of the reference's results."""
+        return [tuple(one.shape) if isinstance(one, Tensor) else None for one in self._run.outputs]
 
     def forward(self) -> Trial:
         outputs = dict(enumerate(map(_as_array, leaves_in(self.call.outputs))))
@@ -83,9 +73,17 @@ class Trials:
 
         ran = self._limits.kernels
         last = max((at for at, one in enumerate(ran) if kernels.kind_of(one) is not kernels.Kind.EXACT), default=None)
-        return self._trial(recorded, {at: expected[at] for at in recorded}, compute, ran, last)
+        trial = self._trial(recorded, {at: expected[at] for at in recorded}, compute, ran, last)
+        return replace(trial, lookalike=self._other_gelu(compute, next(iter(self.call.inputs), None)))
 
-    def backward(self, backward: Backward) -> Trial:
+    def backward(self, backward: Backward, *, from_recorded: bool = False) -> Trial:
+        """With `from_recorded`, it starts from the results that the forward really returned."""
+
+        def gradients_of(run: Run, mode: Mode) -> list[np.ndarray | None]:
+            if from_recorded:
+                run.overwrite(list(leaves_in(self.call.outputs)))
+            return _arrays(run.gradients(given, mode))
+
         given, limits = given_by_output(self.call, backward), Limits(self._options.max_elements)
         if self._operator.family in known.CHOOSING:
             self.forward()
@@ -93,21 +91,23 @@ class Trials:
             raise CannotCheck("Among equal elements it chose others than the reference, so its gradients differ.")
         if any(one is not None and one.values is None for one in backward.results) or not any(backward.results):
             raise CannotCheck("The dump lacks the gradients that it computed.")
-        gradients = _arrays(self._run.gradients(given, limits))
-        picks = match(self.call, backward, gradients, self._run.node_order())
+        run = Run(self._operator.reference, self.call, self._setting, with_graph=True) if from_recorded else self._run
+        gradients = gradients_of(run, limits)
+        picks = match(self.call, backward, gradients, run.node_order())
         recorded = {slot: one for slot, one in enumerate(backward.results) if one and slot in picks}
 
         def picked(values: list[np.ndarray | None]) -> Results:
             return {slot: picks[slot].of(values).reshape(one.shape) for slot, one in recorded.items()}
 
         def compute(call: Call, setting: Setting, mode: Mode) -> Results:
-            run = Run(self._operator.reference, call, setting, mode, with_graph=True)
-            return picked(_arrays(run.gradients(given, mode)))
+            return picked(gradients_of(Run(self._operator.reference, call, setting, mode, with_graph=True), mode))
 
-        trial = self._trial(recorded, picked(gradients), compute, limits.kernels, None)
-        return replace(
-            trial, picks=picks, is_exact=trial.is_exact and all(len(pick.numbers) == 1 for pick in picks.values())
-        )
+        expected = picked(gradients)
+        if self._is_in_place() and any(is_rearranged(one, expected[slot]) for slot, one in recorded.items()):
+            raise CannotCheck(OF_A_BASE)
+        trial = self._trial(recorded, expected, compute, limits.kernels, None)
+        is_exact = trial.is_exact and all(len(pick.numbers) == 1 for pick in picks.values())
+        return replace(trial, picks=picks, is_exact=is_exact, lookalike=self._other_gelu(compute, given[0]))
 
     def _trial(
         self, recorded: dict[int, Array], expected: Results, compute: Compute, ran: list[Any], last: int | None
@@ -121,6 +121,9 @@ class Trials:
             return {}
 
         def excuses() -> Iterator[Variant]:
+            args, kwargs = mapped((call.args, call.kwargs), self._in_storage)
+            if any(type(one) is float for one in leaves_in((args, kwargs))):
+                yield Variant(compute(replace(call, args=args, kwargs=kwargs), setting, nullcontext()), "pass", "")
             if self._arithmetic.storage is SINGLE and any(map(kernels.multiplies_matrices, ran)):
                 for way in ShortOperands.WAYS:
                     yield Variant(compute(call, setting, ShortOperands(*way)), "warning", _TF32)
@@ -132,16 +135,30 @@ class Trials:
             lambda seed: compute(call, setting, Rounding(self._arithmetic, seed, last)),
             on_cpu,
             excuses,
-            self._other_gelu(partial(compute, setting=setting, mode=nullcontext())),
         )
 
-    def _other_gelu(self, compute: Callable[[Call], Results]) -> Variant | None:
+    def _is_in_place(self) -> bool:
+        return self._operator.is_in_place or any(one._schema.is_mutable for one in self._limits.kernels[-1:])
+
+    def _in_storage(self, value: Any) -> Any:
+        """A kernel may round a constant to its tensors' dtype, which moves a threshold."""
+        return float(self._arithmetic.storage.rounded(np.float64(value))) if type(value) is float else value
+
+    def _other_gelu(self, compute: Compute, scale: Array | None) -> Lookalike | None:
         call = self.call
-        if self._operator.family != "gelu" or len(call.args) > 1 or not self._operator.is_native:
+        if (
+            self._operator.family != "gelu"
+            or len(call.args) > 1
+            or not (scale and call.label.startswith(_GELU_PREFIXES))
+        ):
             return None
         other = "none" if call.kwargs.get("approximate") == "tanh" else "tanh"
-        results = compute(replace(call, kwargs=call.kwargs | {"approximate": other}))
-        return Variant(results, "error", f"It computes the other GELU, that of approximate={other!r}.")
+        results = compute(replace(call, kwargs=call.kwargs | {"approximate": other}), self._setting, nullcontext())
+        return Lookalike(
+            results,
+            np.abs(np.asarray(scale.values)) * 16 * SINGLE.roundoff,
+            f"It computes the other GELU, that of approximate={other!r}.",
+        )
 
     def _refuse_other_meaning(self) -> None:
         if self.call.framework != "pytorch" and not self.call.label.startswith("Mint"):
