@@ -89,7 +89,9 @@ def check(
         Checker(options)  # so that what it lacks is told before anything is replaced
         if online:
             heard = listener.listen(online, options, directory, say, resume=resume)
-            found = Findings([one for part in heard.directories for one in read_verdicts(part)], {}, heard.caveats)
+            found = Findings(
+                [one for part in heard.directories for one in read_verdicts(part)], heard.sources, heard.caveats
+            )
         elif files:
             with _progress_bar():
                 other = _baseline(_absolute(baseline), options) if baseline else None
