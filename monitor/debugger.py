@@ -101,6 +101,10 @@ class PrecisionDebugger:
             self._adapter()
         PrecisionDebugger._newest = self
 
+    @property
+    def has_model(self) -> bool:
+        return bool(self._remember(None))
+
     @_AlsoOnClass
     def start(
         self,

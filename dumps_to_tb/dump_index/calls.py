@@ -107,7 +107,7 @@ def _written(leaf: Leaf) -> str:
     text = str(next(iter(rest.values())) if len(rest) == 1 else rest or "")
     if kind == "str":
         return repr(text[:_MAX_TEXT])
-    is_plain = kind in ("int", "float", "bool", "ellipsis") or text.startswith("torch.")
+    is_plain = kind in ("int", "float", "bool", "ellipsis", "mindspore.dtype") or text.startswith("torch.")
     return text[:_MAX_TEXT] if is_plain else f"{kind}({text[:_MAX_TEXT]})"
 
 

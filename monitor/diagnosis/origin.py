@@ -7,6 +7,7 @@ is spoilt and an output is.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
@@ -14,6 +15,8 @@ from typing import Literal, NamedTuple
 from monitor.diagnosis import origin_calls as calls
 from monitor.diagnosis.origin_calls import Holds, described, holds
 from monitor.records.dump import Entry, EntryName, Leaf
+
+_IN_BACKWARD = re.compile(", in (backward|bprop), ")
 
 Cause = Literal["call", "input", "weight", "rank"]
 
@@ -35,7 +38,7 @@ class Origin:
         """The calls in a hook or in a `backward` written in Python are forward entries, made during a backward."""
         entry = self.entry
         backward = EntryName.parse(entry.name).direction in ("backward", "parameters_grad") or (
-            any(", in backward, " in frame for frame in entry.frames) and not entry.content.get("is_recompute")
+            any(map(_IN_BACKWARD.search, entry.frames)) and not entry.content.get("is_recompute")
         )
         return "backward" if backward else "forward"
 

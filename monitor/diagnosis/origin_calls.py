@@ -35,6 +35,8 @@ MOVES = CASTS | _names(
     index index_select masked_select gather take take_along_dim cat stack hstack vstack repeat repeat_interleave tile
     flip roll triu tril diag diag_embed diagonal unfold index_put index_copy scatter masked_scatter slice_scatter
     select_scatter put set sort topk
+    identity stop_gradient strided_slice unstack swapdims move_to gather_d gather_nd gather_elements pad_v3 fill_v2
+    tensor_scatter_update scatter_nd_update clip_by_value assign
     """
 )
 """They place values and compute none, so only a cast among them can make a NaN or Inf that was not asked for."""
@@ -43,10 +45,11 @@ LOGARITHMS = _names("log log2 log10")
 _ADDS_MASKS = CASTS | _names("add sub mul div baddbmm log_softmax")
 _OVERWRITES = _names(
     "copy foreach_copy fill zero foreach_zero normal uniform trunc_normal kaiming_uniform kaiming_normal constant "
-    "xavier_uniform xavier_normal random exponential zeros ones set"
+    "xavier_uniform xavier_normal random exponential zeros ones set assign"
 )
 _READS_SHAPE_ONLY = re.compile(r"new(zeros|ones|full|tensor)|(zeros|ones|full|rand|randn|randint)like")
 _RECEIVES_FIRST = re.compile(r"i?recv|broadcast|scatter|allgather.*|reducescatter.*|alltoall.*|batchisendirecv")
+_COMMUNICATES = _names("all_reduce all_gather reduce_scatter all_to_all broadcast receive neighbor_exchange")
 _BUFFER_KEYWORDS = frozenset({"output", "output_tensor", "output_tensor_list", "tensor_list", "gather_list"})
 _LOWEST = (65504.0, 3.3895313892515355e38, 3.4028234663852886e38, 1.7976931348623157e308)
 
@@ -71,7 +74,7 @@ def described(leaf: Leaf) -> str:
 
 
 def is_collective(name: EntryName) -> bool:
-    return name.prefix.endswith("Distributed")
+    return name.prefix.endswith("Distributed") or (name.prefix == "Primitive" and name.operation in _COMMUNICATES)
 
 
 def read_inputs(name: EntryName, inputs: Sequence[Leaf]) -> list[Leaf]:
@@ -79,7 +82,7 @@ def read_inputs(name: EntryName, inputs: Sequence[Leaf]) -> list[Leaf]:
     if name.is_module or name.direction != "forward":
         return list(inputs)
     operation, unread = name.operation, {"out"}
-    if is_collective(name):
+    if name.prefix.endswith("Distributed"):
         unread |= _BUFFER_KEYWORDS
         if operation == "gather":
             unread.add("1")

@@ -104,7 +104,7 @@ class EntryName(NamedTuple):
 @lru_cache(4096)
 def _operation(word: str) -> str:
     operator = _OPERATOR.fullmatch(word)
-    plain = operator[1] if operator else word.replace("_", "").lower()
+    plain = operator[1] if operator else word.removesuffix("Ext").removesuffix("_ext").replace("_", "").lower()
     return _SYNONYMS.get(plain, plain)
 
 

@@ -9,6 +9,8 @@ from typing import Any, Protocol
 
 from mindspore import Tensor
 
+from monitor.mindspore.arrays import executor
+
 
 class _Hidden(threading.local):
     depth = 0
@@ -74,4 +76,7 @@ class TensorHook:
 
     def remove(self) -> None:
         HOOKS.members.pop(self, None)
-        self.lift()
+        if executor.get_current_autodiff_engine_id() < 0:
+            self.lift()
+        else:  # to remove a hook while it runs crashes the process
+            executor.queue_backward_final_callback(self.lift)
