@@ -16,7 +16,8 @@ from monitor.diagnosis import origin_calls as calls
 from monitor.diagnosis.origin_calls import Holds, described, holds
 from monitor.records.dump import Entry, EntryName, Leaf
 
-_IN_BACKWARD = re.compile(", in (backward|bprop), ")
+_PASS = re.compile(", in (?:(backward|bprop)|_pynative_func_grad_forward), ")
+"""The last is MindSpore's, whose forward runs inside whatever asks for gradients."""
 
 Cause = Literal["call", "input", "weight", "rank"]
 
@@ -37,8 +38,9 @@ class Origin:
     def phase(self) -> Literal["forward", "backward"]:
         """The calls in a hook or in a `backward` written in Python are forward entries, made during a backward."""
         entry = self.entry
+        innermost = next(filter(None, map(_PASS.search, entry.frames)), None)
         backward = EntryName.parse(entry.name).direction in ("backward", "parameters_grad") or (
-            any(map(_IN_BACKWARD.search, entry.frames)) and not entry.content.get("is_recompute")
+            innermost and innermost[1] and not entry.content.get("is_recompute")
         )
         return "backward" if backward else "forward"
 

@@ -1,8 +1,13 @@
 """Small MindSpore models, and a check of a dump's values in float64 NumPy."""
 
+import json
+
 import mindspore as ms
 import numpy as np
 from mindspore import nn, ops
+from typer.testing import CliRunner
+
+from dumps_to_tb.cli import app
 
 
 def randn(*shape, seed=0):
@@ -31,3 +36,10 @@ class Mlp(nn.Cell):
 def backward(model, x):
     """The gradients of the sum of its output: the input's, and those of the parameters."""
     return ms.grad(lambda x: model(x).sum(), 0, model.trainable_params())(x)
+
+
+def incidents_in(dump):
+    """What `trainermon report` finds."""
+    result = CliRunner().invoke(app, ["report", str(dump), "--json"])
+    assert result.exit_code in (0, 1), result.stderr
+    return json.loads(result.stdout)["incidents"]

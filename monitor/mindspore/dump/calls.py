@@ -15,11 +15,12 @@ from monitor.dumping.collector import Call
 from monitor.dumping.risks import LEAST_RISK
 from monitor.mindspore.arrays import executor
 from monitor.mindspore.dump.apis import Api
-from monitor.mindspore.dump.cells import OPTIMIZERS, children, label_of, named_cells, own_parameters, tensors_in
+from monitor.mindspore.dump.cells import OPTIMIZERS, children, label_of, named_cells, own_parameters
 from monitor.mindspore.dump.collectives import Transfers
 from monitor.mindspore.dump.context import Context
 from monitor.mindspore.dump.routes import Routes, Source, passed_through, route_of
 from monitor.mindspore.dump.tensors import Unread
+from monitor.recording.nested import instances_in
 
 
 @dataclass(slots=True, eq=False)
@@ -153,7 +154,7 @@ class Calls:
             collector.read(call, "input_args", running.args, may_change=True)
             collector.read(call, "input_kwargs", running.kwargs, may_change=True)
         if call.backward_listed and executor.enable_grad():
-            running.sources = self._routes.sources(tensors_in((running.args, running.kwargs)))
+            running.sources = self._routes.sources(instances_in(Tensor, (running.args, running.kwargs)))
             running.first_node = self._routes.next_node
         return call
 
@@ -175,7 +176,7 @@ class Calls:
             finally:
                 collector.end(call)
         if (inputs := running.sources) is not None:
-            self._follow(call, inputs, self._routes.sources(tensors_in(result)), running.first_node)
+            self._follow(call, inputs, self._routes.sources(instances_in(Tensor, result)), running.first_node)
 
     def _follow(self, call: Call, inputs: list[Source], outputs: list[Source], first_node: int) -> None:
         backward = self._context.backward

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from mindspore import Tensor, nn
+from mindspore import nn
 from mindspore.experimental import optim
 
 from monitor.messages import InputError
@@ -55,10 +55,3 @@ def children(cell: Any) -> dict[str, Any]:
 def own_parameters(cell: Any) -> dict[str, Any]:
     held = vars(cell).get("_parameters") or vars(cell).get("_params") or {}
     return {name: parameter for name, parameter in held.items() if parameter is not None}
-
-
-def tensors_in(value: Any, depth: int = 0) -> list[Tensor]:
-    if isinstance(value, Tensor):
-        return [value]
-    items = value.values() if isinstance(value, dict) else value if isinstance(value, tuple | list) else ()
-    return [one for item in items for one in tensors_in(item, depth + 1)] if depth < 8 and len(items) <= 1024 else []

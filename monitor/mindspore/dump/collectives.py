@@ -9,8 +9,8 @@ from mindspore import Tensor
 
 from monitor.dumping.collector import Call
 from monitor.dumping.patches import Patch
-from monitor.mindspore.dump.cells import tensors_in
 from monitor.mindspore.dump.context import Context
+from monitor.recording.nested import instances_in
 
 
 @dataclass(eq=False)
@@ -31,8 +31,8 @@ class Transfers:
         """Some return their result, with or without a handle. The others write to their arguments."""
         returned = list(result) if isinstance(result, tuple | list) else [result]
         handles = [one for one in returned if not isinstance(one, Tensor) and hasattr(type(one), "wait")]
-        written = [*args, *(value for value in kwargs.values() if tensors_in(value))]
-        self._open.append(_Transfer(call, returned if tensors_in(returned) else written, handles))
+        written = [*args, *(value for value in kwargs.values() if instances_in(Tensor, value))]
+        self._open.append(_Transfer(call, returned if instances_in(Tensor, returned) else written, handles))
         for kind in set(map(type, handles)) - set(self._patches):
             self._watch_waits(kind)
         self._waited(None)

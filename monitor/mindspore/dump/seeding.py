@@ -8,6 +8,8 @@ from typing import Any
 
 import mindspore as ms
 from mindspore import mint, nn, ops
+from mindspore.common.seed import _get_graph_seed
+from mindspore.ops._primitive_cache import _PRIM_CACHE
 
 from monitor.dumping.patches import Patch
 from monitor.dumping.seeding import NPU_ENVIRONMENT
@@ -27,8 +29,20 @@ def seed_all(seed: int, deterministic: bool, rm_dropout: bool) -> None:
         os.environ.update(NPU_ENVIRONMENT)
     while _patches:
         _patches.pop().remove()
+    _patches.append(Patch(ops.Dropout, "__init__", _seeded(ops.Dropout.__init__)))
+    _PRIM_CACHE.clear()  # its kernels would go on from where they were
     if rm_dropout:
         _remove_dropout()
+
+
+def _seeded(initialise: Any) -> Any:
+    """MindSpore's attention makes its dropout with no seed, and the kernel then takes one from the system."""
+
+    def seeded(primitive: Any, keep_prob: Any = 0.5, Seed0: Any = 0, Seed1: Any = 0) -> None:
+        seeds = (Seed0, Seed1) if Seed0 or Seed1 else _get_graph_seed(0, "dropout")
+        initialise(primitive, keep_prob, *seeds)
+
+    return seeded
 
 
 def _remove_dropout() -> None:
