@@ -49,6 +49,8 @@ class _AlsoOnClass(Generic[Arguments, Result]):
         self._method = method
 
     def __get__(self, instance: PrecisionDebugger | None, owner: type) -> Callable[Arguments, Result]:
+        if self._method.__name__ in ("save", "save_grad") and _is_asked_by_compiler():
+            return (instance or _newest())._in_graph(self._method.__name__)
         if instance is not None:
             return self._method.__get__(instance)
 
@@ -64,6 +66,7 @@ class PrecisionDebugger:
     """Dumps the calls between `start` and `stop`. Mistakes in the arguments raise; nothing else does."""
 
     _newest: ClassVar[PrecisionDebugger | None] = None
+    __ms_class__ = True  # lets MindSpore's compiler look up `save` and `save_grad`
 
     def __init__(
         self,
@@ -96,6 +99,7 @@ class PrecisionDebugger:
         self._grad_probe: GradProbe | None = None
         self._functions = RegisteredFunctions(lambda: self._tracer)
         self._framework: Framework | None = None
+        self._graphs: Any = None
         self._remember(model)
         if settings.needs_npu:
             self._adapter()
@@ -132,10 +136,14 @@ class PrecisionDebugger:
             raise InputError(f"{need} needs the model: call start(model).")
         if tracer := self._tracer or self._open(rank_id):
             tracer.attach(models, tokens=tokens)
+        if self._graphs:
+            self._graphs.start(models, self._step, tracer and tracer.context.collector)
 
     @_AlsoOnClass
     def stop(self) -> None:
         """Stops collecting, and completes the files. A further `start` in the same step adds to them."""
+        if self._graphs:
+            self._graphs.stop()
         if self._tracer:
             self._tracer.detach()
 
@@ -215,7 +223,18 @@ class PrecisionDebugger:
             _adapter(framework).check_settings(self._settings)
             self._close_step()
             self._framework = framework
+            if framework == "mindspore":
+                self._graphs = _adapter(framework).open_graphs(self._settings, self._root, self._debug_collector)
         return _adapter(framework)
+
+    def _in_graph(self, method: str) -> Any:
+        if self._graphs is None:
+            self._adapter([sys.modules["mindspore"].float32])
+        return self._graphs.savers[method] if self._graphs else getattr(self, method)
+
+    def _debug_collector(self) -> Collector | None:
+        tracer = self._tracer or self._open(None)
+        return tracer.context.collector if tracer else None
 
     def _save(self, method: str, variable: Any, name: str, **parts: bool) -> Any:
         if not isinstance(name, str) or not name:
@@ -261,6 +280,8 @@ class PrecisionDebugger:
         return self._tracer
 
     def _close_step(self) -> None:
+        if self._graphs:
+            self._graphs.stop()
         tracer, self._tracer = self._tracer, None
         if tracer:
             tracer.close()
@@ -300,6 +321,11 @@ def _newest() -> PrecisionDebugger:
     if PrecisionDebugger._newest is None:
         raise InputError("There is no debugger yet. Make one first, as in PrecisionDebugger(config_path).")
     return PrecisionDebugger._newest
+
+
+def _is_asked_by_compiler() -> bool:
+    asking = sys._getframe(1).f_back  # the compiler's threads may have no Python frame
+    return asking is not None and asking.f_globals.get("__name__", "").startswith("mindspore.")
 
 
 def _is_model(value: Any) -> bool:

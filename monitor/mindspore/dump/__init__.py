@@ -1,6 +1,8 @@
 """Dumps MindSpore's calls: cells and APIs through wrappers, gradients through autograd's nodes."""
 
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import mindspore as ms
 from mindspore import Tensor, _c_expression
@@ -23,6 +25,7 @@ __all__ = [
     "check_models",
     "check_settings",
     "group_rank",
+    "open_graphs",
     "open_tracer",
     "own_rank",
     "seed_all",
@@ -48,3 +51,11 @@ def why_no_dumps() -> str | None:
 
 def open_tracer(collector: Collector, tensors: Tensors, stacks: Stacks, _step_directory: Path) -> Tracer:
     return Tracer(collector, tensors, stacks)
+
+
+def open_graphs(settings: DumpSettings, root: Path, debug_collector: Callable[[], Collector | None]) -> Any:
+    if why_no_dumps():
+        return None
+    from monitor.mindspore.dump.graph import Graphs  # it needs a MindSpore that can be dumped
+
+    return Graphs(settings, root, debug_collector)
