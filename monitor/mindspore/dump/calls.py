@@ -119,9 +119,9 @@ class Calls:
             self._thread.cells.pop()
 
     def _begin_api(self, running: Running, caller: FrameType) -> None:
-        api = running.subject
+        api, given = running.subject, (*running.args, *running.kwargs.values())
         # A cast to half precision can overflow, so no risk level leaves it out.
-        if api.risk < self._least_risk and not any(value is ms.float16 for value in running.args[1:]):
+        if api.risk < self._least_risk and not any(one is ms.float16 for one in given):
             self._collector.next_number(api.label)
         else:
             self._open(running, api.label, caller)

@@ -116,7 +116,9 @@ def _primitive_wrapper(call: Function) -> Function:
     def wrapper(primitive: Any, /, *args: Any, **kwargs: Any) -> Any:
         if hidden.depth or not any(calls.takes_apis for calls in _listeners) or not is_dumped(type(primitive)):
             return call(primitive, *args, **kwargs)
-        return _run_api(_api_of(primitive), functools.partial(call, primitive), args, kwargs)
+        # What it was made with, such as an epsilon, is recorded as if it had been passed by keyword.
+        made_with = {name: value for name, value in getattr(primitive, "init_attrs", {}).items() if name != "name"}
+        return _run_api(_api_of(primitive), lambda *_, **__: call(primitive, *args, **kwargs), args, made_with | kwargs)
 
     return wrapper
 

@@ -37,6 +37,7 @@ def test_names_tree_and_stacks(dumping):
     ]
     assert files.parents["Primitive.matmul.MatMul.1.backward"] == "Cell.fc2.Dense.backward.0"
     assert "self.fc2(self.act(self.fc1(x)))" in files.frames["Functional.tanh.0.forward"][0]
+    assert files["Primitive.matmul.MatMul.0.forward"]["input_kwargs"]["transpose_b"] == {"type": "bool", "value": True}
     weight = files["Primitive.matmul.MatMul.0.forward"]["input_args"][1]
     assert (weight["type"], weight["dtype"], weight["parameter"]) == ("mindspore.Tensor", "Float32", "fc1.weight")
 
