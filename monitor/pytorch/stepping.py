@@ -26,6 +26,7 @@ from monitor.records.incidents import Incident
 
 PART = "optimizer steps"
 _SCALED_KINDS = ("actv_grad", "histogram_actv_grad", "grad_unreduced")
+_KINDS_BEFORE_UPDATE = ("param_origin", "histogram_param_origin")
 
 
 def _step_depth(optimizer: AnyOptimizer) -> int:
@@ -54,7 +55,8 @@ class StepTracker:
         """The optimizers that are inside `step`, and how deep."""
         self._by_hand: Update | None = None
         self._stepped: set[int] = set()
-        self._updated: set[Weight] = set()
+        self._updated: dict[int, list[Weight]] = {}
+        """By the optimizer that has them in this step."""
         self._has_new_gradients = False
         self._gate = Gate(recorder)
         self._stopped_by: Incident | None = None
@@ -161,6 +163,9 @@ class StepTracker:
 
     def _start_update(self, optimizer: AnyOptimizer | None) -> Update:
         self._recorder.note_training()
+        if self._updated.pop(id(optimizer), None) is not None:  # its last step raised, and this is the next try
+            for kind in _KINDS_BEFORE_UPDATE:
+                self._recorder.frame.rows.pop(kind, None)
         first = not self._stepped
         weights = self._weights_of(optimizer, first) if self._recorder.active else []
         # A fused optimizer is handed gradients that are still scaled, and the scale.
@@ -168,7 +173,7 @@ class StepTracker:
         scale = optimizer.loss_scale() if isinstance(optimizer, StackOptimizer) else scale
         number = list(self._optimizers).index(id(optimizer)) + 1 if optimizer else 0
         update = Update(optimizer, weights, first, 1.0 if scale is None else scale, number)
-        self._updated.update(weights)
+        self._updated[id(optimizer)] = weights
         self._emit("before_update", update)
         return update
 
@@ -181,7 +186,8 @@ class StepTracker:
             if first:
                 held = {key for other in self._optimizers.values() for key in parameter_ids(other)}
                 chosen += [weight for weight in self._weights if id(weight.held) not in held]
-        return [weight for weight in chosen if weight not in self._updated and weight.trainable]
+        taken = set().union(*self._updated.values())
+        return [weight for weight in chosen if weight not in taken and weight.trainable]
 
     def _after_backward(self) -> None:
         self._has_new_gradients = True

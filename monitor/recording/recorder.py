@@ -168,6 +168,8 @@ class Recorder:
 
     def close_step(self, *, keep_open_frame: bool = False) -> None:
         """With `keep_open_frame`, what came after the last `seal` turns out to belong to the next step."""
+        if keep_open_frame and not self._sealed:  # Ctrl-C cut into the end of the last step
+            return
         self.begin()
         frames, self._sealed = self._sealed, []
         if keep_open_frame:

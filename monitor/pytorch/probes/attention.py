@@ -152,7 +152,7 @@ class Attention(Probe):
 
     def end_forward(self) -> None:
         compiled.stop_listening(self._listener)
-        if self._thread.calls or self._thread.paused_by:
+        if self._thread.calls or self._thread.paused_by or self._mode.on_stack:
             self._mode.leave_stack()
             vars(self._thread).update(vars(_Thread()))
 
