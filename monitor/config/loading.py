@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
@@ -28,7 +29,17 @@ def config_path(source: ConfigSource) -> Path | None:
 
 
 def load_settings(source: ConfigSource) -> Settings:
-    return load(Settings, source, '{"output_dir": "runs"}')
+    settings = load(Settings, source, '{"output_dir": "runs"}')
+    for place in _infinite(settings.model_dump(exclude_unset=True), ""):  # run.json could not hold it
+        raise InputError(f"{config_path(source) or 'config'}: {place.lstrip('.')}: should be a finite number.")
+    return settings
+
+
+def _infinite(value: Any, place: str) -> Iterator[str]:
+    if isinstance(value, float) and not math.isfinite(value):
+        yield place
+    for key, item in value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ():
+        yield from _infinite(item, f"{place}[{key}]" if isinstance(key, int) else f"{place}.{key}")
 
 
 def load(schema: type[Schema], source: ConfigSource, example: str, **overrides: Any) -> Schema:

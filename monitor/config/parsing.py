@@ -81,6 +81,8 @@ def parse_file(path: Path) -> Any:
         content = yaml.load(text, _Loader)
         return {} if content is None else content
     except json.JSONDecodeError as error:
+        if not text.strip():
+            raise InputError(f"{path}: line 1: the file is empty. For the defaults, write {{}} in it.") from None
         fix = "JSON takes double quotes, and no comments or trailing commas."
         raise InputError(f"{path}: line {error.lineno}, column {error.colno}: {error.msg}. {fix}") from None
     except yaml.MarkedYAMLError as error:

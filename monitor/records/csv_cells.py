@@ -5,7 +5,7 @@ from __future__ import annotations
 import csv
 import io
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
@@ -80,7 +80,7 @@ def split_rows(block: Block, header: Header, path: Path) -> Rows:
     return rows
 
 
-def any_columns(rows: Rows) -> Columns:
+def any_columns(rows: Rows, known: Container[str] = KNOWN_NUMBERS) -> Columns:
     """A column that we do not know is kept if it holds numbers, and else taken for someone's notes."""
     titles = rows.header.columns
     width = max(position for position, title in enumerate(titles) if title) + 1
@@ -90,17 +90,17 @@ def any_columns(rows: Rows) -> Columns:
             raise rows.error(row, f"expected {width} cells, found {len(cells)} in {found!r}")
     by_title = {title: cells for title, cells in zip(titles, zip(*rows.cells, strict=False), strict=False) if title}
     columns = Columns({title: cells for title, cells in by_title.items() if title in TEXT_COLUMNS})
-    comma = _has_decimal_comma(rows, {title: cells for title, cells in by_title.items() if title in KNOWN_NUMBERS})
+    comma = _has_decimal_comma(rows, {title: cells for title, cells in by_title.items() if title in known})
     for title in by_title:
         if title in TEXT_COLUMNS:
             continue
         try:
             columns.numbers[title], empty = _numbers(rows, title, by_title[title], comma)
         except InputError:
-            if title in KNOWN_NUMBERS:
+            if title in known:
                 raise
             continue
-        if empty.all() and title not in KNOWN_NUMBERS:
+        if empty.all() and title not in known:
             del columns.numbers[title]
         elif empty.any():
             columns.empty[title] = empty

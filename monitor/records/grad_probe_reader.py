@@ -57,7 +57,7 @@ def read_summary(path: Path, step: int) -> Table:
     # A checksum may look like a number, and notes in further columns are none.
     wanted = ("name", "shape", "zeros", *_STATISTICS)
     kept = tuple(title if title in wanted or interval(title) else "" for title in titles)
-    columns = any_columns(replace(rows, header=replace(rows.header, columns=kept)))
+    columns = any_columns(replace(rows, header=replace(rows.header, columns=kept)), set(kept) - {"name", "shape"})
     for row, shape in enumerate(columns.text["shape"]):
         if not _SHAPE.fullmatch(shape):
             raise rows.error(row, f"{shape[:60]!r} in column 'shape' is not a shape such as [16, 8]")

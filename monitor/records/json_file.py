@@ -58,7 +58,9 @@ def read_versioned(path: Path, schema: type[T], newest_version: int) -> T:
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid JSON: {error}. {restore}") from error
     version = content.get("format_version") if isinstance(content, dict) else None
-    if not isinstance(version, int):
+    if version is not None and not isinstance(version, int | float):
+        raise InputError(f"{path}: format_version should be a number, not {version!r:.60}. {restore}")
+    if version is None:
         raise InputError(f"{path} has no format_version, so TrainerMon did not write it. {restore}")
     if version > newest_version:
         raise InputError(

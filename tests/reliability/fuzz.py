@@ -142,6 +142,7 @@ def open_tab(root):
     for dump in (dump["id"] for dump in listing["dumps"]):
         ask(dump_routes.dump, dump=dump), ask(dump_routes.dump_verdict, dump=dump)
         for row in ask(dump_routes.dump_calls, dump=dump).get("rows", ()):
+            row["name"] = row["name"].encode(errors="replace")  # as a browser would
             ask(dump_routes.dump_call, dump=dump, call=row["name"])
             ask(dump_routes.dump_tensor, dump=dump, call=row["name"], slot="output.0")
 
