@@ -173,7 +173,7 @@ class DumpSettings(Section):
     framework: Literal["pytorch", "mindspore"] | None = None
     """Needed only where both are imported and no model is given."""
     extra_apis: Annotated[list[ApiGroup], Field(max_length=100)] = []
-    """MindSpore: more groups of functions to dump."""
+    """MindSpore: more [groups of functions](mindspore-dumps.md#the-list-of-apis) to dump."""
 
     statistics: Calls = Calls()
     tensor: Calls = Calls()

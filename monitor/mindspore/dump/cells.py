@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -21,7 +22,9 @@ def check_models(models: Sequence[Any]) -> None:
 
 
 def label_of(path: str, cell: Any) -> str:
-    return f"{'Module' if isinstance(cell, module_types()) else 'Cell'}.{path}.{type(cell).__name__}"
+    name, base = (kind.__name__ for kind in type(cell).__mro__[:2])
+    is_rewritten = re.fullmatch(rf"{re.escape(base)}Opt(_\d+)?", name)  # by amp's level O1
+    return f"{'Module' if isinstance(cell, module_types()) else 'Cell'}.{path}.{base if is_rewritten else name}"
 
 
 def named_cells(models: Sequence[Any]) -> Iterator[tuple[str, Any]]:
@@ -49,7 +52,10 @@ def parameter_names(models: Sequence[Any]) -> dict[int, str]:
 
 
 def children(cell: Any) -> dict[str, Any]:
-    return vars(cell).get("_modules") or vars(cell).get("_cells") or {}
+    held = vars(cell).get("_modules") or vars(cell).get("_cells") or {}
+    called = vars(cell).get("cell_list")  # what a SequentialCell runs, which amp's level O1 replaces
+    is_sequence = isinstance(called, list) and len(called) == len(held) and "Sequential" in type(cell).__name__
+    return dict(zip(held, called, strict=True)) if is_sequence else held
 
 
 def own_parameters(cell: Any) -> dict[str, Any]:

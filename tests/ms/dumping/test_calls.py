@@ -188,6 +188,14 @@ def test_recomputed_calls_are_marked(dumping, use_reentrant):
     assert_value(files[name]["weight"][0], gradients[0])
 
 
+def test_a_model_that_amp_has_rewritten_keeps_its_names(dumping, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    model = ms.amp.auto_mixed_precision(nn.SequentialCell(nn.Dense(3, 4), nn.ReLU()), "O1")
+    with dumping.step(model, level="L0"):
+        model(randn(5, 3))
+    assert dumping.files().names() == ["Cell.0.Dense.forward.0", "Cell.1.ReLU.forward.0"]
+
+
 def test_lists_of_models_tokens_and_units(dumping):
     models, x = [Mlp(), Mlp()], randn(5, 3)
     debugger = dumping.debugger(level="L0")
@@ -245,3 +253,18 @@ def test_the_config_extends_the_list_of_apis(dumping, kernels):
     assert "this is not imported" in files.header["gaps"][0] and kernels.fused is fused
     with pytest.raises(InputError, match="owner"):
         dumping.debugger(extra_apis=[{"prefix": "My"}])
+
+
+def test_a_collective_that_returns_its_result_is_read_after_wait(dumping, kernels):
+    """As `comm_func` does, which has no kernels for the CPU."""
+
+    class Handle:
+        def wait(self):
+            result[:] = 5
+
+    result, wait = ops.zeros(2), Handle.wait
+    kernels.all_sum = lambda x, async_op: (result, Handle())
+    with dumping.step(extra_apis=[{"prefix": "My", "owner": "kernels", "communicates": True}]):
+        kernels.all_sum(randn(2), async_op=True)[1].wait()
+    total, handle = dumping.files()["My.all_sum.0.forward"]["output"]
+    assert (total["Min"], handle, Handle.wait) == (5, None, wait)

@@ -19,7 +19,7 @@ def test_a_mindtorch_model_is_dumped_under_torchs_names(dumping, monkeypatch, le
 
     model, x, weight, call = Net(), randn(5, 3), randn(2, 3, seed=1), torch.nn.Module.__call__
     model.fc = torch.nn.Linear(weight)
-    with dumping.step(model if level == "mix" else None, **({} if level == "mix" else {"framework": "mindspore"})):
+    with dumping.step(model if level == "mix" else None):
         ms.grad(lambda x: model(x), None, [model.fc.weight])(x)
     files = dumping.files()
     modules = ["Module.fc.Linear.forward.0"] * (level == "mix")
