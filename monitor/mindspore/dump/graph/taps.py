@@ -150,9 +150,9 @@ def parameter_hook(subject: int, name: str) -> Callable[[Any], Any]:
 def savers(subject: int, is_on: bool) -> dict[str, Callable[..., Any]]:
     """What the debugger's methods of these names are inside a graph."""
 
-    def save(variable: Any, name: str, save_backward: bool = True) -> None:
-        if is_on:
-            _report("save", subject, _NEW_CALL, variable, (name,))
+    def save(variable: Any, name: str, save_backward: bool = True) -> Any:
+        # The compiler drops a call whose result is a constant, side effects and all.
+        return _report("save", subject, _NEW_CALL, variable, (name,)) if is_on else None
 
     def save_grad(variable: Any, name: str) -> Any:
         if not is_on:
