@@ -13,11 +13,14 @@ from typing import NamedTuple
 
 from dumps_to_tb.compare.calls import Call
 from dumps_to_tb.compare.replaced import replacements
+from dumps_to_tb.naming.mapping import Mapping
 from monitor.diagnosis.origin_calls import MOVES
+from monitor.records.dump import UPDATING
 
 _WINDOW = 48
 """How many calls of each dump are solved exactly at a time."""
 _MAX_DEPTH = 8
+_CHOOSES = frozenset({"maskedfill", "where", "clamp", "clampmin", "clampmax", "threshold", "pad", "topk", "nantonum"})
 
 
 class _Traits(NamedTuple):
@@ -52,10 +55,16 @@ class _Traits(NamedTuple):
         return (self.kind, self.call.scope, self.sizes, self.arguments, self.line)[: 6 - level]
 
 
-def align(a: list[Call], b: list[Call]) -> dict[Call, Call]:
+def align(a: list[Call], b: list[Call], mapping: Mapping, ported: bool) -> dict[Call, Call]:
     """From A's calls to B's."""
-    pairs = _aligned(*([call for call in calls if call.name.direction in ("forward", "debug")] for calls in (a, b)))
-    pairs |= replacements(a, b, pairs)
+    told = _told(a, b, mapping)
+    a, b = ([call for call in calls if not ported or _is_in_any_port(call)] for calls in (a, b))
+    forwards = [[call for call in calls if call.name.direction in ("forward", "debug")] for calls in (a, b)]
+    pairs = _aligned(*forwards)
+    if ported:  # a port may call its layers in another order
+        pairs = _overridden(pairs, _by_path(*forwards))
+        pairs = {one: other for one, other in pairs.items() if one.name.is_module or _may_be_ported(one, other)}
+    pairs = _overridden(pairs | replacements(a, b, pairs), told)
     forward = {one.name: other.name for one, other in pairs.items()}
     in_b = {call.name: call for call in b}
     modules = {one.subject: other for one, other in forward.items() if one.is_module}
@@ -71,7 +80,42 @@ def align(a: list[Call], b: list[Call]) -> dict[Call, Call]:
             pairs[call] = partner
     paired = {*pairs, *pairs.values()}
     recomputes = any(map(_is_recomputed, (*a, *b)))
-    return pairs | _aligned(*(list(_orphans(calls, paired, recomputes)) for calls in (a, b)))
+    orphans = [list(_orphans(calls, paired, recomputes)) for calls in (a, b)]
+    return _overridden(pairs | _overridden(_aligned(*orphans), _by_path(*orphans)), told)
+
+
+def _is_in_any_port(call: Call) -> bool:
+    """Each framework has its own ways to move values, and to update weights."""
+    only_moves = call.operation in MOVES and call.operation not in _CHOOSES and not call.name.is_module
+    return not only_moves and call.entry.parent not in UPDATING
+
+
+def _may_be_ported(one: Call, other: Call) -> bool:
+    sizes = [{tensor.size for tensor in call.tensors if tensor.size > 1} for call in (one, other)]
+    return bool(sizes[0] & sizes[1]) or not any(sizes)
+
+
+def _by_path(a: list[Call], b: list[Call]) -> dict[Call, Call]:
+    """The calls of each module that both call equally often."""
+    groups: dict[Hashable, tuple[list[Call], list[Call]]] = defaultdict(lambda: ([], []))
+    for side, calls in enumerate((a, b)):
+        for call in calls:
+            if call.name.is_module:
+                groups[call.scope, call.name.direction, call.operation][side].append(call)
+    return {x: y for xs, ys in groups.values() if len(xs) == len(ys) for x, y in zip(xs, ys, strict=True)}
+
+
+def _told(a: list[Call], b: list[Call], mapping: Mapping) -> dict[Call, Call]:
+    in_a, in_b = ({call.entry.name: call for call in calls} if mapping.tensors else {} for calls in (a, b))
+    named = [(entry, other) for entry, slots in mapping.tensors.items() for other, _ in slots.values()]
+    either_way = ([(x, y) for x, y in way if x in in_a and y in in_b] for way in (named, [p[::-1] for p in named]))
+    one_each = {y: x for x, y in dict(max(either_way, key=len)).items()}
+    return {in_a[x]: in_b[y] for y, x in one_each.items()}
+
+
+def _overridden(pairs: dict[Call, Call], better: dict[Call, Call]) -> dict[Call, Call]:
+    taken = set(better.values())
+    return {one: other for one, other in pairs.items() if other not in taken} | better
 
 
 def _orphans(calls: list[Call], paired: set[Call], recomputes: bool) -> Iterator[Call]:

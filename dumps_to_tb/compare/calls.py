@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from dumps_to_tb.compare.mapping import Mapping, Renamer
 from dumps_to_tb.diff.names import Naming
+from dumps_to_tb.naming.mapping import Mapping, Renamer
+from dumps_to_tb.naming.ports import common_path, port_names
 from monitor.diagnosis.origin_calls import read_inputs
 from monitor.records.dump import Entry, EntryName, Leaf
 from monitor.records.dump_reader import DumpPart
@@ -64,12 +65,22 @@ class Call:
         return [tensor for tensor in self.tensors if tensor.leaf.side == side]
 
 
-def calls_of(parts: tuple[DumpPart, DumpPart], mapping: Mapping) -> tuple[list[Call], list[Call]]:
+def is_port(parts: tuple[DumpPart, DumpPart]) -> bool:
+    """Whether one is MindSpore's and the other not. Old files do not name their framework, but their tensors do."""
+
+    def is_mindspore(part: DumpPart) -> bool:
+        kinds = (str(leaf.get("type")) for entry in part.entries for leaf in entry.leaves() if leaf.is_tensor)
+        return next((kind for kind in kinds if not kind.startswith("numpy")), "").startswith("mind")
+
+    return is_mindspore(parts[0]) != is_mindspore(parts[1])
+
+
+def calls_of(parts: tuple[DumpPart, DumpPart], mapping: Mapping, ported: bool) -> tuple[list[Call], list[Call]]:
     """The mapping goes to whichever dump has its names, so that the two can be given in either order."""
-    plain = [_names(part, Mapping()) for part in parts]
+    plain = [_names(part, Mapping(), ported) for part in parts]
     choices = [(plain[0], plain[1])]
     if mapping != Mapping():
-        choices = [(_names(parts[0], mapping), plain[1]), (plain[0], _names(parts[1], mapping))]
+        choices = [(_names(parts[0], mapping, ported), plain[1]), (plain[0], _names(parts[1], mapping, ported))]
     names = max(choices, key=lambda pair: len({*pair[0]} & {*pair[1]}))
     a, b = (
         [_call(e, *name) for e, name in zip(p.entries, own, strict=True)] for p, own in zip(parts, names, strict=True)
@@ -77,12 +88,13 @@ def calls_of(parts: tuple[DumpPart, DumpPart], mapping: Mapping) -> tuple[list[C
     return _in_order(a), _in_order(b)
 
 
-def _names(part: DumpPart, mapping: Mapping) -> list[tuple[str, str | None]]:
+def _names(part: DumpPart, mapping: Mapping, ported: bool) -> list[tuple[str, str | None]]:
     renamer, names = Renamer(mapping, part.modules), []
     for entry in part.entries:
         parent = EntryName.parse(entry.parent or "")
         name, scope = renamer.rename(EntryName.parse(entry.name), parent if parent.is_module else None)
-        names.append((name.operation if name.prefix else name.subject, scope and _unwrapped(scope)))
+        operation = name.subject if not name.prefix else port_names().operation(name) if ported else name.operation
+        names.append((operation, scope and _unwrapped(common_path(_unwrapped(scope)) if ported else scope)))
     return names
 
 

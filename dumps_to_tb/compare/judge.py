@@ -13,7 +13,7 @@ from dumps_to_tb.compare.measures import Gap
 from monitor.diagnosis.origin_calls import ALLOCATES, MOVES, is_collective
 from monitor.records.dump import UPDATING, EntryName
 
-Cause = Literal["call", "argument", "weight", "dropout", "random", "input", "rank"]
+Cause = Literal["call", "argument", "weight", "dropout", "random", "input", "rank", "epsilon"]
 
 _DROPS = re.compile(r".*(dropout|droppath|stochasticdepth|bernoulli).*")
 _DRAWS = re.compile(r"rand(n|int|perm)?(like)?|normal|uniform|multinomial|exponential|poisson|gumbelsoftmax|rrelu")
@@ -41,7 +41,7 @@ class Judge:
         self._may_flip = False
         """Whether a discrete choice was made from rounded values. Statistics need not show that it changed."""
         self._calls = {call.name: call for call in calls}
-        self._rtol = rtol
+        self.rtol = rtol
         self._is_mixed = floor > rounding.FLOAT32
         self._noise: rounding.Noise = rounding.Noise(max(floor, earlier._noise.floor if earlier else 0.0))
         self._weights_drift = step > 0 and (self._is_mixed or bool(earlier and earlier._noise.is_present))
@@ -109,7 +109,7 @@ class Judge:
         """No call has touched it, so a cast's one rounding is all that it may differ by."""
         if self._fails_checksum(weight):
             return True
-        unit = max(self._noise.floor if self._is_mixed else rounding.FLOAT32, self._rtol)
+        unit = max(self._noise.floor if self._is_mixed else rounding.FLOAT32, self.rtol)
         is_far = weight.spread > 1.1 * unit * weight.scale or weight.spread == math.inf
         return is_far or rounding.excess(weight, 1.5 * unit) > 1
 
@@ -123,7 +123,7 @@ class Judge:
             return False
         noise = max(self._noise.around(gap), rounding.unit(gap.a), rounding.unit(gap.b))
         kinked = call.name.direction == "backward" and self._noise.is_present
-        return gap.relative > self._rtol and rounding.excess(gap, 1.5 * noise, kinked=kinked) > 1
+        return gap.relative > self.rtol and rounding.excess(gap, 1.5 * noise, kinked=kinked) > 1
 
     def _has_flipped(self, call: Call) -> bool:
         """Whether rounding explains that integers or shapes differ."""
@@ -133,7 +133,7 @@ class Judge:
 
     def _fails_checksum(self, gap: Gap) -> bool:
         """Checksums ask for equal bits, unless the dtypes or a tolerance rule that out."""
-        return gap.same_checksum is False and not (self._is_mixed or self._rtol)
+        return gap.same_checksum is False and not (self._is_mixed or self.rtol)
 
     def _worst(self, call: Call, data: list[Gap], outputs: list[Gap], has_weights: bool) -> Gap | None:
         """The output that is furthest beyond what is explained."""
@@ -159,7 +159,7 @@ class Judge:
             return 2 + gap.relative
         if not gap.a.is_float or gap.a.size != gap.b.size:
             return math.inf if _is_unequal(gap) and not self._has_flipped(call) else 0.0
-        if gap.relative <= self._rtol:
+        if gap.relative <= self.rtol:
             return 0.0
         is_exact = not (brought or self._is_mixed or (call.name.is_module and self._noise.is_present))
         if is_exact and call.name.direction == "forward" and _DROPS.fullmatch(call.operation):

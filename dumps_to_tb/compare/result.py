@@ -30,6 +30,7 @@ _TABLE = {
 _CAUSES = {
     "call": "Its inputs and dtype do not explain that, so the call itself computes something else.",
     "argument": "An argument is the cause: {detail}.",
+    "epsilon": "That is small, but it scales all its elements alike, as another epsilon does.",
     "weight": "A weight is the cause: {because}.",
     "dropout": "The dropout mask is the cause. Seed both jobs alike, or use seed_all(rm_dropout=True).",
     "random": "The call draws random numbers. Seed both jobs alike, with seed_all().",

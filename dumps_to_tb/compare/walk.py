@@ -13,14 +13,15 @@ import numpy as np
 
 from dumps_to_tb.compare import rounding
 from dumps_to_tb.compare.align import align
-from dumps_to_tb.compare.calls import Call, Tensor, calls_of
+from dumps_to_tb.compare.calls import Call, Tensor, calls_of, is_port
 from dumps_to_tb.compare.judge import Fault, Judge
-from dumps_to_tb.compare.mapping import Mapping
 from dumps_to_tb.compare.measures import Gap, measure
+from dumps_to_tb.compare.port import Port
 from dumps_to_tb.compare.result import Comparison, Difference, OnlyIn, explain
 from dumps_to_tb.compare.sheet import Sheet, described, measures, open_sheet
 from dumps_to_tb.compare.slots import pair_tensors
 from dumps_to_tb.dump_files import DumpFiles, Place, pair_places, read_or_note
+from dumps_to_tb.naming.mapping import Mapping
 from dumps_to_tb.progress import report_progress
 from monitor.messages import InputError
 from monitor.records.dump_reader import DumpPart
@@ -102,12 +103,17 @@ class _Walk:
     def __init__(
         self, place: Place, parts: tuple[DumpPart, DumpPart], mapping: Mapping, result: Comparison, sheet: Sheet | None
     ) -> None:
-        self.calls = calls_of(parts, mapping)
+        self._is_port, self._mapping = is_port(parts), mapping
+        self.calls = calls_of(parts, mapping, self._is_port)
         self._place, self._parts, self._result, self._sheet = place, parts, result, sheet
-        self._partners = align(*self.calls)
+        self._partners = align(*self.calls, mapping, self._is_port)
         self._tensors = {a: self._comparable(a, b) for a, b in self._partners.items()}
         paired = {*self._partners, *self._partners.values()}
         self._alone = [[call for call in calls if call not in paired] for calls in self.calls]
+        self._port: Port | None = None
+        if self._is_port:
+            coarsest = max((rounding.unit(t) for pairs in self._tensors.values() for p in pairs for t in p), default=0)
+            self._port = Port(self.calls, coarsest, place.step, parts[0].is_ours and parts[1].is_ours)
 
     def floor(self) -> float:
         mixed = (pair for pairs in self._tensors.values() for pair in pairs if pair[0].dtype != pair[1].dtype)
@@ -130,6 +136,8 @@ class _Walk:
                 continue
             gaps = self._gaps(a)
             fault = judge.judge(a, b, gaps)
+            if self._port:
+                fault = self._port.verdict(a, b, gaps, fault, judge.rtol)
             if watch:
                 watch(Pair(a, b, gaps, None if found else fault))
             self._count(gaps)
@@ -158,10 +166,17 @@ class _Walk:
         yield from ((len(self.calls[0]), (None, b)) for b in reversed(waiting))
 
     def _gaps(self, a: Call) -> list[Gap]:
-        return [measure(x, y, self._values(x, y)) for x, y in self._tensors[a]]
+        gaps = [self._measure(x, y) for x, y in self._tensors[a]]
+        return self._port.corrected(a, self._partners[a], gaps, self._measure) if self._port else gaps
+
+    def _measure(self, a: Tensor, b: Tensor) -> Gap:
+        gap = measure(a, b, self._values(a, b))
+        if self._is_port and a.high is not None and b.high is not None:
+            gap.same_checksum = None  # two frameworks never give the same bits
+        return gap
 
     def _comparable(self, a: Call, b: Call) -> list[tuple[Tensor, Tensor]]:
-        pairs = pair_tensors(a, b)
+        pairs = pair_tensors(a, b, self._mapping, self._is_port)
         if a.name.direction != "backward" or a.name.is_module:
             return pairs
         # msprobe records only the last of several autograd nodes, and which that is depends on the dtype too.
@@ -199,7 +214,7 @@ class _Walk:
             b.entry.name,
             self._place.step,
             self._place.rank,
-            fault.cause,
+            "call" if fault.cause == "epsilon" else fault.cause,
             fault.gap.a.leaf.slot,
             fault.gap.relative,
             " ".join([explain(fault), *self._hints(a, b, fault, judge)]),
@@ -212,6 +227,8 @@ class _Walk:
     def _hints(self, call: Call, other: Call, fault: Fault, judge: Judge) -> Iterator[str]:
         if call.operation != other.operation:
             yield f"A has {call.entry.name} where B has {other.entry.name}."
+        if self._is_port and fault.cause in ("dropout", "random"):
+            yield "No seed gives two frameworks the same numbers, though: switch it off in both."
         if judge.unseen_mask and fault.cause in ("call", "input"):
             yield f"The dropout mask of {judge.unseen_mask.entry.name} may differ too: statistics cannot tell."
         forward = call.name.forward

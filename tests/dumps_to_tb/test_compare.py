@@ -88,7 +88,6 @@ def test_mindspore_meets_pytorch_through_msprobes_layer_mapping(samples, tmp_pat
     fused = ("Functional.flash_attention_score.0.backward.output.1", "NPU.npu_fusion_attention.0.backward.output.1")
     norm = ("Primitive.norm.RmsNorm.0.forward.output.0", "NPU.npu_rms_norm.0.forward.output.0")
     assert ("Mint.cos.0.forward.output.0", "Torch.cos.0.forward.output.0") in pairs(*dumps)
-    assert fused not in pairs(*dumps)
     assert {fused, norm} <= pairs(*dumps, "--mapping", folder / "layer_mapping.yaml")
     assert fused[::-1] in pairs(*dumps[::-1], "--mapping", folder / "layer_mapping.yaml")
 

@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from monitor.messages import InputError
 from monitor.records.dump import EntryName
 
 _TOP = "TopLayer"
+_TENSOR = re.compile(r"(.+\.(?:forward|backward)(?:\.\d+)?)\.((?:input|output|parameters)\..+)")
 _FORM = "Write a line `name in A: name in B` for each, such as `encoder.blocks: decoder.layers`."
 
 
@@ -23,6 +25,8 @@ class Mapping:
     """Runs of dotted words, wherever they stand in an entry's name."""
     by_class: dict[str, dict[str, str]] = field(default_factory=dict)
     """msprobe's layer mapping: paths below a module of some class, which may end in an API."""
+    tensors: dict[str, dict[str, tuple[str, str]]] = field(default_factory=dict)
+    """msprobe's data mapping: for an entry and a slot, the other dump's."""
 
     @classmethod
     def read(cls, path: Path) -> Mapping:
@@ -35,9 +39,19 @@ class Mapping:
         for key, value in content.items():
             if isinstance(value, dict):
                 mapping.by_class[key] = {old: _name(path, f"{key}: {old}", new) for old, new in value.items()}
+            elif (ours := _TENSOR.fullmatch(key)) and (theirs := _TENSOR.fullmatch(_name(path, key, value))):
+                mapping.tensors.setdefault(ours[1], {})[ours[2]] = theirs[1], theirs[2]
             else:
                 mapping.anywhere[_name(path, "a key", key)] = _name(path, key, value)
         return mapping
+
+    @cached_property
+    def _pattern(self) -> re.Pattern[str]:
+        longest_first = sorted(self.anywhere, key=len, reverse=True)
+        return re.compile(rf"(?<![^.])(?:{'|'.join(map(re.escape, longest_first))})(?![^.])")
+
+    def replaced(self, name: str) -> str:
+        return self._pattern.sub(lambda found: self.anywhere[found[0]], name) if self.anywhere else name
 
 
 def _name(path: Path, where: str, value: Any) -> str:
@@ -53,9 +67,7 @@ class Renamer:
 
     def __init__(self, mapping: Mapping, modules: Iterable[str]) -> None:
         self._by_class = mapping.by_class
-        self._anywhere = mapping.anywhere
-        longest_first = sorted(mapping.anywhere, key=len, reverse=True)
-        self._pattern = re.compile(rf"(?<![^.])(?:{'|'.join(map(re.escape, longest_first)) or '(?!)'})(?![^.])")
+        self._mapping = mapping
         names = map(EntryName.parse, modules)
         self._classes = {name.module_path: name.subject.rpartition(".")[2] for name in names} | {"": _TOP}
 
@@ -73,9 +85,7 @@ class Renamer:
         return self._replaced(name if new == api else name._replace(subject=new)), around.module_path
 
     def _replaced(self, name: EntryName) -> EntryName:
-        if not self._anywhere:
-            return name
-        return EntryName.parse(self._pattern.sub(lambda found: self._anywhere[found[0]], str(name)))
+        return EntryName.parse(self._mapping.replaced(str(name))) if self._mapping.anywhere else name
 
     def _below_classes(self, path: str) -> str:
         if not self._by_class:
