@@ -101,7 +101,7 @@ def _arguments(call: Call) -> dict[str, Any]:
         for name, (position, default) in names.arguments.get(call.operation, {}).items():
             found.setdefault(name, given.get(str(position), default))
     if call.operation == "add":  # as in a norm that is written by hand
-        found |= {"eps": value for value in given.values() if isinstance(value, float) and 0 < value < _GROSS}
+        found["eps"] = next((one for one in given.values() if isinstance(one, float) and 0 < one < _GROSS), None)
     return found
 
 
@@ -124,7 +124,7 @@ def _is_scaled(a: Call, b: Call, gaps: list[Gap], output: Gap) -> bool:
     tensors = (output.a, output.b)
     if not _NORMALISES_ROWS.search(a.operation):
         return False
-    if all("eps" in _arguments(call) for call in (a, b)) or any(tensor.dtype != "float32" for tensor in tensors):
+    if all(_arguments(call).get("eps") for call in (a, b)) or any(tensor.dtype != "float32" for tensor in tensors):
         return False
     brought = max((gap.relative for gap in gaps if gap.a.leaf.side != "output"), default=math.inf)
     width = max(output.a.shape[-1:], default=1)
