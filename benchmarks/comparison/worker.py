@@ -62,6 +62,7 @@ class Jobs:
         job, directory = self._build(model), tempfile.mkdtemp(dir=".")
         directory = str(Path(directory).resolve())
         self._open[model, tool] = job, self._tools[tool](job, directory), Path(directory)
+        gc.collect()  # or a later step of any tool would pay for it
 
     def step(self, model, tool, seed):
         job, watcher, _ = self._open[model, tool]

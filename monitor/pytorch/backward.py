@@ -15,9 +15,11 @@ from monitor.pytorch.nested import tensors_in
 from monitor.pytorch.private import engine, graph_task
 from monitor.recording.recorder import Recorder
 
+NO_TASK = -1
+
 
 def in_backward() -> bool:
-    return graph_task() != -1
+    return graph_task() != NO_TASK
 
 
 def inside_custom_function() -> bool:
@@ -52,7 +54,7 @@ class BackwardTracker:
     def reach(self, forward: Forward | None = None, *, recomputing: bool = False, at: object = None) -> bool:
         """Called by every gradient hook. False if there is nothing to record."""
         recorder = self._recorder
-        if not self.attached or (forward is not None and forward.expired):
+        if not self.attached or (forward is not None and forward.frame.step is not None):  # expired
             return False
         if forward is not None and forward.micro_step is None:
             forward.confirm()

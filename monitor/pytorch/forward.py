@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from monitor.pytorch.backward import in_backward, inside_custom_function
+from monitor.pytorch.backward import NO_TASK, inside_custom_function
 from monitor.pytorch.compiled.call_hooks import CallHooks
 from monitor.pytorch.compiled.runtime import Flags, Traced
 from monitor.pytorch.compiled.tracing import can_observe_graphs
@@ -18,7 +18,7 @@ from monitor.pytorch.events import Forward, Visit
 from monitor.pytorch.fast_path import LiftedHooks, may_take_fast_path
 from monitor.pytorch.hooks import shield
 from monitor.pytorch.inventory import Site
-from monitor.pytorch.private import MODULE_CALLS
+from monitor.pytorch.private import MODULE_CALLS, graph_task
 from monitor.pytorch.probe import Context
 from monitor.pytorch.probes import IN_GRAPHS, NOT_IN_GRAPHS, WITH_MODES, WORTH_A_CHANGED_GRAPH
 from monitor.recording.probes import AnyProbe
@@ -163,7 +163,7 @@ class ForwardTracker:
         if under_dynamo and type(args) is not Traced:
             self._regions.note_call_under_dynamo(site)
         stack = self._calls.stack
-        if in_backward():
+        if graph_task() != NO_TASK:
             if self._recorder.active:
                 inputs = args if type(args) is Traced else (args, kwargs)
                 self._context.emit("recompute", site, "input", inputs, among=listeners[False])
@@ -181,7 +181,12 @@ class ForwardTracker:
                 visit = Visit(site, forward.new_origin(site, site.vpp_stage), forward, not stack)
                 probes = self._in_detail(site, listeners[True]) if forward.detailed else listeners[False]
                 stack.append((site, visit, probes))
-                self._context.emit("enter", visit, args, kwargs, among=probes)
+                for probe in probes:  # as `emit` would, which is too slow for every module
+                    try:
+                        if probe.part not in self._recorder.switched_off:
+                            probe.enter(visit, args, kwargs)
+                    except Exception as error:
+                        self._context.fail(probe, error)
         if site in self._lifted and not under_dynamo and may_take_fast_path(module, (args, kwargs)):
             self._lifted[site].lift()
 
@@ -191,7 +196,7 @@ class ForwardTracker:
         if module is not site.module:
             return
         stack = self._calls.stack
-        if in_backward():
+        if graph_task() != NO_TASK:
             if self._recorder.active:
                 self._context.emit("recompute", site, "output", output, among=listeners[False])
             return
@@ -202,7 +207,12 @@ class ForwardTracker:
                 stack.pop()
         _, visit, probes = stack.pop()
         if visit is not None:
-            self._context.emit("leave", visit, output, among=probes)
+            for probe in probes:
+                try:
+                    if probe.part not in self._recorder.switched_off:
+                        probe.leave(visit, output)
+                except Exception as error:
+                    self._context.fail(probe, error)
             if visit.outermost:
                 self._context.emit("end_forward")
                 self._context.backward.watch_outputs(visit.forward, output)

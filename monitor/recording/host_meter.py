@@ -54,8 +54,11 @@ class HostMeter:
         return page, row
 
     def _summarise(self, worker: int, address: int, size: int, scale: SupportsFloat) -> tuple[HostPage, int]:
-        page, row = self._next_row()
-        out = page.address + row * HostPage.ROW_BYTES
+        page = self._page  # `_next_row`, which every hook would pay a call for
+        if (row := page.used) >= PAGE_ROWS:
+            page, row = self._next_row()
+        page.used = row + 1
+        out = page.address + row * page.ROW_BYTES
         self.doubts += cpu.summarise(worker, self._openmp, self._threads(), address, size, self._eps, float(scale), out)
         return page, row
 

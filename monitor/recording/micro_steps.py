@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Hashable
 
 
@@ -24,7 +24,7 @@ class MicroSteps:
         self._finished = False
         self._saw_forward = False
         self._model_calls: Counter[Hashable] = Counter()
-        self._calls: dict[tuple[Hashable, int], int] = {}
+        self._calls: defaultdict[int, dict[Hashable, int]] = defaultdict(dict)
 
     def start_forward(self, model: Hashable | None) -> int:
         """`model` is None where a part of a model is called on its own."""
@@ -46,12 +46,13 @@ class MicroSteps:
         self._finished = True
 
     def next_call(self, module: Hashable, micro_step: int) -> int:
-        call = self._calls.get((module, micro_step), 0)
-        self._calls[module, micro_step] = call + 1
+        calls = self._calls[micro_step]
+        call = calls.get(module, 0)
+        calls[module] = call + 1
         return call
 
     def calls(self, module: Hashable, micro_step: int) -> int:
-        return self._calls.get((module, micro_step), 1)
+        return self._calls[micro_step].get(module, 1)
 
     def forget_before(self, micro_step: int) -> None:
-        self._calls = {key: count for key, count in self._calls.items() if key[1] >= micro_step}
+        self._calls = defaultdict(dict, {micro: calls for micro, calls in self._calls.items() if micro >= micro_step})

@@ -131,6 +131,10 @@ class Block(NamedTuple):
         return many(Row, self.origins, self.names, readings, details)
 
 
+one: Callable[[type[Tuple], tuple[Any, ...]], Tuple] = tuple.__new__  # type: ignore[assignment]
+"""A named tuple from all its fields, without a Python call."""
+
+
 def many(kind: type[Tuple], *columns: Iterable[Any]) -> list[Tuple]:
     """Named tuples from a column for each field, without a Python call for each."""
     return list(map(tuple.__new__, repeat(kind), zip(*columns, strict=False)))

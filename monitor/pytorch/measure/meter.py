@@ -18,7 +18,7 @@ from monitor.pytorch.measure.device_rows import DeviceRows
 from monitor.pytorch.measure.layouts import is_dense, local, readable, stored_elements
 from monitor.pytorch.measure.transfer import fetch
 from monitor.recording.host_meter import HostMeter
-from monitor.recording.readings import EMPTY_TENSOR, Derived, Pending, Reading, Ready, many
+from monitor.recording.readings import EMPTY_TENSOR, Derived, Pending, Reading, Ready, many, one
 from monitor.records.histogram import LAST_BIN
 from monitor.records.table import Floats
 from monitor.stats import cpu
@@ -27,8 +27,6 @@ Scale = float | Tensor
 """A loss scale. On an accelerator it stays a tensor, since reading it would synchronise."""
 
 _STRIDED = torch.strided
-_new = tuple.__new__
-"""Makes a named tuple without a Python call."""
 _OPENMP = cpu.find_openmp(torch._C.__file__)
 _dtype_text = cache(str)
 
@@ -94,7 +92,7 @@ class Meter(HostMeter):
         if address := plain_address(tensor):
             worker, dtype = kernel_for(tensor.dtype)
             page, row = self._summarise(worker, address, tensor.numel(), scale)
-            return _new(Reading, (page, row, tensor.shape, dtype))
+            return one(Reading, (page, row, tensor.shape, dtype))
         self.doubts += 1
         return self._measure_any(tensor, scale)
 

@@ -9,7 +9,8 @@ from operator import itemgetter
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
+from torch.nn import Parameter
 
 from monitor.pytorch.backward import inside_custom_function
 from monitor.pytorch.compiled.runtime import Flags, Run, Slot, Traced
@@ -19,7 +20,7 @@ from monitor.pytorch.nested import numbered, tensors_in
 from monitor.pytorch.private import next_node_number
 from monitor.pytorch.probe import Context, Probe, add_row
 from monitor.pytorch.probes.taps import Tap, Taps
-from monitor.recording.readings import Pending, Reading, Row
+from monitor.recording.readings import Pending, Reading, Row, one
 
 
 @dataclass(slots=True)
@@ -36,11 +37,12 @@ class _Seen:
 
 
 def _look_up(seen: dict[int, _Seen], tensor: Tensor) -> _Seen:
-    if tensor.is_inference() or type(tensor) is torch.nn.Parameter:
-        return _Seen()
     entry = seen.get(id(tensor))
-    if entry is None or entry.tensor() is not tensor or entry.version != tensor._version:
-        entry = seen[id(tensor)] = _Seen(weakref.ref(tensor), tensor._version)
+    if entry is not None and entry.tensor() is tensor and entry.version == tensor._version:
+        return entry
+    if tensor.is_inference() or type(tensor) is Parameter:
+        return _Seen()
+    entry = seen[id(tensor)] = _Seen(weakref.ref(tensor), tensor._version)
     return entry
 
 
@@ -51,6 +53,11 @@ class Activations(Probe):
         super().__init__(context)
         self._taps = Taps(self)
         self._names: dict[tuple[Site, str, int], list[str]] = {}
+        self._single_names = {
+            site: (f"{site.name}.input", f"{site.name}.output", not site.module._modules)
+            for site in context.inventory.sites
+        }
+        """For the commonest call, with one tensor: its rows' names, and whether the module has no children."""
         self._checkpointed: dict[tuple[Site, str], list[tuple[int, Visit, bool]]] = {}
         """Rows from inside a reentrant checkpoint: autograd's sequence number then, and whether it has a tap."""
         self._recomputed: dict[int, _Seen] = {}
@@ -68,11 +75,17 @@ class Activations(Probe):
             self._taps.release_spent_leaves()
         if type(args) is Traced:
             self._record(visit, "input", args, args)
+        elif len(args) == 1 and not kwargs and type(tensor := args[0]) is Tensor:
+            name = self._single_names[visit.site][0]
+            self._record_one(visit, name, tensor, _look_up(visit.forward.seen, tensor), False, None)
         else:
             self._record(visit, "input", tensors_in((*args, *kwargs.values())))
 
     def leave(self, visit: Visit, output: Any) -> None:
-        if type(output) is Traced:
+        if type(output) is Tensor:
+            _, name, is_leaf = self._single_names[visit.site]
+            self._record_one(visit, name, output, _look_up(visit.forward.seen, output), is_leaf, None)
+        elif type(output) is Traced:
             self._record(visit, "output", output, output)
         else:
             self._record(visit, "output", tensors_in(output))
@@ -122,31 +135,36 @@ class Activations(Probe):
         return names
 
     def _record(self, visit: Visit, side: str, tensors: Sequence[Tensor], traced: Traced | None = None) -> None:
-        forward = visit.forward
-        histogram = forward.detailed and self.context.wants_histogram(visit)
         from_leaf = side == "output" and len(tensors) == 1 and not visit.site.module._modules
+        known = visit.forward.seen
         for index, name in enumerate(self._row_names(visit.site, side, len(tensors))):
-            tensor = tensors[index]
-            seen = (
-                _look_up(forward.seen, tensor) if traced is None else self._look_up_traced(forward.seen, traced, index)
-            )
-            if seen is None:
-                continue
-            if self.features.activations:
-                if seen.reading is None or (from_leaf and _may_write_unseen(visit.site)):
-                    seen.reading, seen.counts = self.meter.measure(tensor), None
-                if seen.reading is None:
-                    continue
-                if histogram and seen.counts is None:
-                    seen.counts = self.meter.count_bins(tensor)
-                add_row(
-                    forward.frame, "actv", Row(visit.origin, name, seen.reading, seen.counts if histogram else None)
-                )
-            if self.features.activation_gradients:
-                private = from_leaf and id(tensor._base) not in forward.seen
-                has_tap = self._follow(visit, name, tensor, seen, private)
-                if not torch.is_grad_enabled() and _is_checkpointed(traced):
-                    self._await_recomputation(visit, name, has_tap)
+            seen = _look_up(known, tensors[index]) if traced is None else self._look_up_traced(known, traced, index)
+            if seen is not None:
+                self._record_one(visit, name, tensors[index], seen, from_leaf, traced)
+
+    def _record_one(
+        self, visit: Visit, name: str, tensor: Tensor, seen: _Seen, from_leaf: bool, traced: Traced | None
+    ) -> None:
+        forward, features, reading = visit.forward, self.features, seen.reading
+        if features.activations:
+            if reading is None or (from_leaf and _may_write_unseen(visit.site)):
+                reading = seen.reading = self.meter.measure(tensor)
+                seen.counts = None
+                if reading is None:
+                    return
+            if forward.detailed and self.context.wants_histogram(visit):
+                seen.counts = seen.counts or self.meter.count_bins(tensor)
+                add_row(forward.frame, "actv", Row(visit.origin, name, reading, seen.counts))
+            else:
+                forward.frame.rows["actv"].append(one(Row, (visit.origin, name, reading, None)))
+        if features.activation_gradients:
+            if seen.tap is not None:
+                has_tap = True
+                seen.tap.rows.append((visit, name))
+            else:
+                has_tap = self._follow(visit, name, tensor, seen, from_leaf and id(tensor._base) not in forward.seen)
+            if not is_grad_enabled() and _is_checkpointed(traced):
+                self._await_recomputation(visit, name, has_tap)
 
     def _look_up_traced(self, known: dict[int, _Seen], traced: Traced, index: int) -> _Seen | None:
         """A graph reuses its buffers without a trace in their versions, so its tensors go by their slots."""
@@ -186,7 +204,7 @@ def _is_checkpointed(value: Any) -> bool:
     """In the first forward of a reentrant checkpoint. A compiled graph runs inside an autograd function of its own."""
     if type(value) is Traced and value.slots is not None and value.flags & Flags.STARTED_WITH_GRADIENTS:
         return False
-    return not torch.is_grad_enabled() and inside_custom_function()
+    return not is_grad_enabled() and inside_custom_function()
 
 
 def _may_write_unseen(site: Site) -> bool:

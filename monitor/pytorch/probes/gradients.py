@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
@@ -16,7 +17,7 @@ from monitor.pytorch.measure import Scale
 from monitor.pytorch.probe import Context, Probe, add_rows
 from monitor.pytorch.process import is_distributed
 from monitor.recording.frame import Frame
-from monitor.recording.readings import UNKNOWN, Origin, Reading, Row
+from monitor.recording.readings import UNKNOWN, Origin, Reading, Row, one
 
 
 @dataclass(eq=False, slots=True)
@@ -41,6 +42,10 @@ class _Track:
     reduced: Row | None = None
 
 
+_origin = lru_cache(maxsize=1024)(Origin)
+"""The rows of one micro-step can share theirs, since it is final."""
+
+
 class Gradients(Probe):
     part = "gradients"
 
@@ -54,6 +59,7 @@ class Gradients(Probe):
         self._changed: dict[_Track, bool] = {}
         """Since the last reading, and whether that reading will serve as the local gradient too."""
         self._arrival_order: dict[_Track, None] = {}
+        self._is_distributed = is_distributed()
         self._on_arrival = self.hook(self._arrive)
         self._on_accumulated = self.hook(self._accumulated)
 
@@ -74,6 +80,7 @@ class Gradients(Probe):
                 track.handles.pop().remove()
 
     def start_backward(self) -> None:
+        self._is_distributed = is_distributed()
         self.attach()
         # A gradient needs catching before it is accumulated only once there is something to add it to.
         for track in self._unsplit:
@@ -115,7 +122,9 @@ class Gradients(Probe):
         tracks = dict.fromkeys(self._tracks[weight] for weight in update.weights)
         arrived = [track for track in self._arrival_order if track in tracks]
         add_rows(frame, "grad_unreduced", [track.local for track in arrived if track.local])
-        add_rows(frame, "grad_reduced", [track.reduced for track in tracks if track.reduced])
+        # With no other rows to go by, the order of arrival tells where a NaN began.
+        ordered = dict.fromkeys(arrived) | tracks if frame.is_thinned else tracks
+        add_rows(frame, "grad_reduced", [track.reduced for track in ordered if track.reduced])
         for track in tracks:
             self._arrival_order.pop(track, None)
             track.local = track.reduced = track.share = None
@@ -141,10 +150,12 @@ class Gradients(Probe):
         if self.part in self.recorder.switched_off or not context.backward.reach(at=parameter) or accumulated is None:
             return
         self._changed[track], self._arrival_order[track] = False, None
+        if self.recorder.is_thinned and not self._is_distributed:  # the step's whole gradient is enough
+            return
         if context.main_gradient_of(track.weight) is not None:  # `.grad` is then only a placeholder
             return
         local = self._share(track, accumulated, arriving) if self.features.gradients_by_micro_step else accumulated
-        if local is accumulated and not is_distributed():
+        if local is accumulated and not self._is_distributed:
             self._changed[track] = True  # nothing will reduce it
         elif local is None:
             self._keep_local(track, Reading(UNKNOWN, 0, accumulated.shape, str(accumulated.dtype)))
@@ -175,7 +186,8 @@ class Gradients(Probe):
         elif share.place is None:
             rows = self.recorder.frame.rows["grad_unreduced"]
             share.place = (rows, len(rows))
-            rows.append(Row(Origin(weight.origin.vpp_stage, share.micro_step), weight.name, reading))
+            origin = _origin(weight.origin.vpp_stage, share.micro_step)
+            rows.append(one(Row, (origin, weight.name, reading, None)))
         else:
             rows, index = share.place
             rows[index] = rows[index]._replace(reading=reading)

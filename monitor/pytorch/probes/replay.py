@@ -23,7 +23,7 @@ from monitor.pytorch.replay.moment import MEMORY_BUDGET, Moment, counters_of, si
 from monitor.pytorch.replay.rerun import Outcome, Rerun
 from monitor.recording.culprits import MAX_REPLAYS, Culprits, Search
 from monitor.recording.frame import Frame
-from monitor.recording.readings import HostPage, Row
+from monitor.recording.readings import HostPage, Row, one
 
 MAX_MOMENTS = 64
 MAX_BACKWARD_REPLAYS = 4
@@ -49,6 +49,8 @@ class _Thread(threading.local):
         self.calls: list[_Call] = []
         self.outermost: Moment | None = None
         self.scanned = 0
+        self.doubts = -1
+        """While the meter's count stays at this, no new row needs a look."""
         self.first_bad: int | None = None
         self.judged = self.is_new_fault = False
         """Set when the innermost call around the first bad row ends."""
@@ -68,6 +70,7 @@ class Replay(Probe):
         """Outermost calls that wait for their backward."""
         self._room = MEMORY_BUDGET
         self._gradient_rows = (self.recorder.frame, 0, 0)
+        self._doubts_before_step = 0
         self._last_bad_step: int | None = None
         self._dump_next = False
         self._dump: StepDump | None = None
@@ -92,18 +95,24 @@ class Replay(Probe):
         if visit.outermost:
             thread.calls, thread.first_bad, thread.outcome, thread.judged = [], None, None, False
             inputs = tensors_in((args, kwargs)) if self._has_rows(visit.site) else ()
-            thread.scanned = max(count - len(inputs), 0)
+            thread.scanned, thread.doubts = max(count - len(inputs), 0), -1
             thread.outermost = Moment.now(visit.site, self._device, args, kwargs)
             if self._culprits.replays_left:
                 thread.outermost.counters = counters_of(self._users_modules)
             self._start_dump()
-        thread.calls.append(_Call(args, kwargs, _versions(args), thread.scanned, count))
-        self._scan(visit, thread)
+        thread.calls.append(one(_Call, (args, kwargs, _versions(args), thread.scanned, count)))
+        if thread.doubts == self.meter.doubts:
+            thread.scanned = count
+        else:
+            self._scan(visit, thread)
 
     def leave(self, visit: Visit, output: Any) -> None:
         thread = self._thread
         call = thread.calls.pop()
-        self._scan(visit, thread)
+        if thread.doubts == self.meter.doubts:
+            thread.scanned = len(visit.forward.frame.rows.get("actv", ()))
+        else:
+            self._scan(visit, thread)
         if thread.first_bad is not None and not thread.judged and thread.first_bad >= call.first_inner_row:
             thread.judged, thread.is_new_fault = True, self._is_new_fault()
             if thread.is_new_fault and not visit.outermost and self._can_stand_alone(visit, call):
@@ -142,6 +151,8 @@ class Replay(Probe):
 
     def between_steps(self) -> None:
         self._keep_only([])
+        if not self.recorder.in_step:
+            self._doubts_before_step = self.meter.doubts
         dump, self._dump = self._dump, None
         if dump:
             dump.close()
@@ -176,6 +187,7 @@ class Replay(Probe):
     def _scan(self, visit: Visit, thread: _Thread) -> None:
         """Looks for NaN and +inf. Rows on a device wait for the forward's end, so that it synchronises once."""
         rows, may_wait = visit.forward.frame.rows.get("actv", []), not thread.calls
+        doubts = self.meter.doubts
         while thread.first_bad is None and thread.scanned < len(rows):
             source, row = rows[thread.scanned].reading[:2]
             if type(source) is not HostPage:
@@ -185,6 +197,7 @@ class Replay(Probe):
             if not source.result().item(row, _MAX) < math.inf:
                 thread.first_bad = thread.scanned
             thread.scanned += 1
+        thread.doubts = doubts
 
     def _holds_non_finite(self, rows: Iterable[Row]) -> bool:
         self.meter.send()
@@ -195,6 +208,8 @@ class Replay(Probe):
         return False
 
     def _backward_went_wrong(self) -> bool:
+        if self.meter.doubts == self._doubts_before_step:
+            return False
         frame, weights = self.recorder.frame, Frame()
         self.context.emit("preview", Update(None, self.context.weights, first=True), weights)
         _, old_activations, old_shares = self._gradient_rows if self._gradient_rows[0] is frame else (frame, 0, 0)

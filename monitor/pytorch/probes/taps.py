@@ -19,7 +19,7 @@ from monitor.pytorch.compiled.runtime import Run, gradient_listeners
 from monitor.pytorch.events import Forward, Visit
 from monitor.pytorch.hooks import tensor_hook
 from monitor.pytorch.probe import Probe, add_row
-from monitor.recording.readings import Reading, Row
+from monitor.recording.readings import Reading, Row, one
 
 MAX_UNCONFIRMED_RUNS = 256
 """Of compiled graphs in eval mode, which wait for a backward that may never come."""
@@ -135,23 +135,27 @@ class Taps:
     def _record(self, tap: Tap, gradient: Tensor) -> None:
         context, earlier = self._context, tap.backwards
         tap.backwards += 1
-        if self._part in context.recorder.switched_off or not context.backward.reach(tap.rows[0][0].forward):
+        recorder, backward = context.recorder, context.backward
+        if self._part in recorder.switched_off or not backward.reach(tap.rows[0][0].forward):
             return
-        scale = context.backward.scale
+        scale = backward.scale
         reading = context.meter.measure(gradient, scale)
         if reading is None:
             return
         if tap.shape is not None:
-            reading = Reading(reading.source, reading.row, tap.shape, reading.dtype)
-        counts = None
+            reading = one(Reading, (reading.source, reading.row, tap.shape, reading.dtype))
+        counts, rows = None, recorder.frame.rows["actv_grad"]
         for visit, name in reversed(tap.rows):
+            if not (earlier or visit.forward.detailed):
+                rows.append(one(Row, (visit.origin, name, reading, None)))
+                continue
             origin, histogram = visit.origin, visit.forward.detailed and not earlier and context.wants_histogram(visit)
             if earlier:  # a second backward through one graph counts as further calls
-                calls = context.recorder.micro_steps.calls(visit.site, origin.micro_step)
+                calls = recorder.micro_steps.calls(visit.site, origin.micro_step)
                 origin = replace(origin, call=origin.call + earlier * calls)
             if histogram and counts is None:
                 counts = context.meter.count_bins(gradient, scale)
-            add_row(context.recorder.frame, "actv_grad", Row(origin, name, reading, counts if histogram else None))
+            add_row(recorder.frame, "actv_grad", Row(origin, name, reading, counts if histogram else None))
 
 
 def _is_reshaped_at_once(view: Tensor, node: Any, base: Tensor, base_node: Any) -> bool:

@@ -54,7 +54,7 @@ def counters_of(modules: Iterable[nn.Module]) -> dict[nn.Module, dict[str, Any]]
             name: _kept(value) if type(value) is Tensor else copy.deepcopy(value)
             for table in (vars(module), module._buffers)
             for name, value in table.items()
-            if type(value) in _COPIED or _is_small(value)
+            if type(value) in _COPIED or (type(value) is Tensor and _is_small(value))
         }
         for module in modules
     }
