@@ -9,6 +9,7 @@ import numpy as np
 
 from monitor.records.table import Floats, Ints
 from monitor.stats.cpu.elements import ELEMENT_TYPES, as_float64, float32_bits, pointer
+from monitor.stats.cpu.lanes import whole_vectors
 from monitor.stats.cpu.team import (
     ARGUMENT,
     BLOCK,
@@ -38,9 +39,8 @@ def _ordered64(bits: Any) -> Any:
 @helper
 def _fast_block(items: Any, start: int, stop: int, eps_bits: Any) -> tuple[Any, ...]:
     # As a signed integer the largest float has the most bits; as an unsigned one, the most negative float.
-    positive, negative, nearest_zero = np.int32(-1), np.uint32(0), np.uint32(0xFFFFFFFF)
-    total, squares, zeros = np.float32(0), np.float32(0), np.int32(0)
-    for index in range(start, stop):
+    rest, positive, negative, nearest_zero, zeros, total, squares = whole_vectors(items, start, stop, eps_bits)
+    for index in range(rest, stop):
         bits = np.int32(float32_bits(items[index]))
         positive = max(positive, bits)
         negative, nearest_zero = max(negative, np.uint32(bits)), min(nearest_zero, np.uint32(bits))
