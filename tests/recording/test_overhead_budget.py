@@ -3,6 +3,7 @@
 import itertools
 import random
 import time
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -11,6 +12,7 @@ import torch
 from support.loop import Loop
 from support.models import Lambda, sgd
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from benchmarks.zoo import cases
 from benchmarks.zoo.healthy import HEALTHY
@@ -199,3 +201,33 @@ def test_a_thinned_healthy_run_is_silent(recording, scenario):
     run = finish(recording)
     assert len(marked(run)) > 100
     assert monitor.incidents == run.diagnose() == []
+
+
+@pytest.mark.parametrize("way", ["checkpointed", "encoder", pytest.param("compiled", marks=pytest.mark.slow)])
+def test_hooks_that_come_and_go_change_no_bit_and_leave_no_trace(recording, monkeypatch, way):
+    monkeypatch.setattr("monitor.recording.overhead.LEAST_SHARE", 0.3)
+    outputs = []
+    for is_monitored in (False, True):
+        torch.manual_seed(0)
+        inner = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True) if way == "encoder" else nn.Linear(8, 8)
+        call = partial(checkpoint, use_reentrant=True) if way == "checkpointed" else lambda module, x: module(x)
+        model = Lambda(lambda m, x, call=call: call(m.inner, m.first(x)), first=nn.Linear(8, 8), inner=inner)
+        model.first.register_forward_hook(lambda _module, _inputs, output: 2 * output)
+        optimizer = sgd(model)
+        if is_monitored:
+            recording.start(model, optimizer, NOTHING)
+        run = torch.compile(model, backend="aot_eager", fullgraph=True) if way == "compiled" else model
+        outputs.append([])
+        for _ in range(20):
+            model.train(), optimizer.zero_grad()
+            for _ in range(2):
+                run(torch.randn(2, 3, 8)).square().mean().backward()
+            optimizer.step(), model.eval()
+            with torch.no_grad():
+                outputs[-1].append(model(torch.ones(2, 3, 8)))
+    assert all(map(torch.equal, *outputs))
+    stored = finish(recording) if way != "compiled" else recording.finish(len(gaps_after_close(recording)))
+    assert len(marked(stored)) > 5
+    rows = stored.stats("actv_grad", names="inner.output")
+    assert list(rows.step) == [step for step in range(20) if step not in marked(stored) for _ in range(2)]
+    assert way == "compiled" or not any(module._forward_pre_hooks for module in model.modules())
