@@ -58,8 +58,8 @@ def _pattern(names: tuple[str, ...]) -> re.Pattern[str]:
 
 
 @cache
-def is_dumped(primitive: type) -> bool:
-    return not _pattern(tuple(_table()["skipped_primitives"])).match(primitive.__name__)
+def is_dumped(primitive: str) -> bool:
+    return not _pattern(tuple(_table()["skipped_primitives"])).match(primitive)
 
 
 def primitive_classes() -> set[type]:
@@ -69,7 +69,7 @@ def primitive_classes() -> set[type]:
         if (kind := left.pop()) not in found:
             found.add(kind)
             left += type.__subclasses__(kind)
-    return {kind for kind in found if "__call__" in vars(kind) and is_dumped(kind)}
+    return {kind for kind in found if "__call__" in vars(kind) and is_dumped(kind.__name__)}
 
 
 def sites_of(group: ApiGroup) -> Iterator[Site]:

@@ -56,7 +56,8 @@ class GradProbe(grad_probe.GradProbe):
                     self._fail(error)
             if earlier:
                 return earlier(optimizer, *args, **kwargs)
-            return super(kind, optimizer).__call__(*args, **kwargs)
+            inherited: Any = super(kind, optimizer)
+            return inherited.__call__(*args, **kwargs)
 
         return call
 

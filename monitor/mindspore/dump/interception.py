@@ -114,7 +114,7 @@ def _function_wrapper(function: Function, api: Api) -> Function:
 def _primitive_wrapper(call: Function) -> Function:
     @functools.wraps(call)
     def wrapper(primitive: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if hidden.depth or not any(calls.takes_apis for calls in _listeners) or not is_dumped(type(primitive)):
+        if hidden.depth or not any(calls.takes_apis for calls in _listeners) or not is_dumped(type(primitive).__name__):
             return call(primitive, *args, **kwargs)
         # What it was made with, such as an epsilon, is recorded as if it had been passed by keyword.
         made_with = {name: value for name, value in getattr(primitive, "init_attrs", {}).items() if name != "name"}
