@@ -12,6 +12,7 @@ import numpy as np
 
 from dumps_to_tb.dump_files import DumpFiles
 from dumps_to_tb.dump_index import calls, tensors
+from dumps_to_tb.dump_index.checked import Checked
 from dumps_to_tb.dump_index.open_dump import OpenDump
 from dumps_to_tb.dump_index.tree import ROOT, CallTree
 from dumps_to_tb.selection import listed
@@ -40,9 +41,12 @@ def dump(logdir: Logdir, given: Parameters) -> Json:
     if rank is None:
         return answer | {"revision": "", "error": "Nothing has been written here yet.", "caveats": []}
     tree = logdir.dumps.tree(opened, _places(opened, step, rank).places[0]).fresh(given.wait())
-    summary, fields = tree.summary, ("revision", "error", "task", "level", "entries", "non_finite")
+    summary, fields = tree.summary, ("error", "task", "level", "entries", "non_finite")
+    checked = logdir.dumps.checked(opened).fresh(given.wait())
     return answer | {
         **{field: getattr(summary, field) for field in fields},
+        "revision": summary.revision + checked.revision,
+        "check": checked.summary(tree.place),
         "origin": summary.suspect and summary.suspect.incident.name,
         "first": next((tree.names[position] for position in tree.children(ROOT)), None),
         "caveats": summary.caveats[:MAX_NOTES],
@@ -74,15 +78,21 @@ def dump_calls(logdir: Logdir, given: Parameters) -> Json:
         found = tree.children(_position(tree, given, "parent") if given.text("parent", "") else ROOT)
     around = tree.position(given.text("around", ""))
     page = _page(given, len(found), next(iter(np.flatnonzero(found == around).tolist()), None))
-    return {"total": len(found), "start": page.start, "rows": calls.rows(tree, found[page])}
+    rows = calls.rows(tree, found[page])
+    statuses = _checked(logdir, given).statuses(tree.place, [row["name"] for row in rows])
+    rows = [row | {"check_status": status} for row, status in zip(rows, statuses, strict=True)]
+    return {"total": len(found), "start": page.start, "rows": rows}
 
 
 def dump_call(logdir: Logdir, given: Parameters) -> Json:
     """Null where this step and rank have no such call, since the page keeps its call from one to the next."""
     tree = _tree(logdir, given)
     position = tree.position(given.text("call"))
+    if position is None:
+        return {"call": None}
+    check = _checked(logdir, given).details(tree.place, tree.names[position])
     try:
-        return {"call": None if position is None else calls.details(tree, position)}
+        return {"call": calls.details(tree, position) | {"check": check, "check_status": check and check["status"]}}
     except InputError as error:
         return {"call": None, "damage": str(error)}
 
@@ -135,6 +145,10 @@ def _tree(logdir: Logdir, given: Parameters) -> CallTree:
     if tree.summary.error:
         raise InputError(tree.summary.error)
     return tree
+
+
+def _checked(logdir: Logdir, given: Parameters) -> Checked:
+    return logdir.dumps.checked(logdir.dumps.open(given.text("dump"))).latest(given.wait())
 
 
 def _places(opened: OpenDump, step: int | None, rank: int | None) -> DumpFiles:

@@ -10,6 +10,7 @@ from typing import Any
 
 from dumps_to_tb.discovery import RunFiles
 from dumps_to_tb.dump_files import Place
+from dumps_to_tb.dump_index.checked import Checked
 from dumps_to_tb.dump_index.comparer import Comparer
 from dumps_to_tb.dump_index.finder import DumpFinder, Found
 from dumps_to_tb.dump_index.incident_call import incident_call, rank_directory_of
@@ -40,6 +41,7 @@ class DumpShelf:
             lambda dump, place: Refreshed("Reading the dump", dump.tree_reader(place), lambda tree: tree.is_intact)
         )
         self._diagnoses = cache(lambda dump: Refreshed("Looking for the first NaN or Inf", dump.diagnose))
+        self._checks = cache(lambda dump: Refreshed("Reading the accuracy check", dump.check_reader()))
         self._distributions = lru_cache(_KEPT_HISTOGRAMS)(_start_distribution)
         self.comparer = Comparer()
 
@@ -67,6 +69,10 @@ class DumpShelf:
     def diagnosis(self, dump: OpenDump) -> Refreshed[Diagnosis]:
         with self._lock:
             return self._diagnoses(dump)
+
+    def checked(self, dump: OpenDump) -> Refreshed[Checked]:
+        with self._lock:
+            return self._checks(dump)
 
     def tree(self, dump: OpenDump, place: Place) -> Refreshed[CallTree]:
         with self._lock:

@@ -16,14 +16,14 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from dumps_to_tb import progress
 from dumps_to_tb.check.listening import Insecure, Listen, Senders, Silence, TlsPath, listening_from
 from dumps_to_tb.check.summary import to_json, to_text
-from dumps_to_tb.check.walk import Findings, check_dump, default_directory
+from dumps_to_tb.check.walk import Findings, check_dump
 from dumps_to_tb.console import plain_messages, print_result, say
 from dumps_to_tb.dump_files import DumpFiles, dump_at, find_dump, written_at
 from monitor.accuracy.baseline import Baseline
 from monitor.accuracy.checker import Checker
 from monitor.accuracy.online import listener
 from monitor.accuracy.options import MAX_ELEMENTS, Options
-from monitor.accuracy.results import JOURNAL, ResultFiles, read_verdicts
+from monitor.accuracy.results import JOURNAL, ResultFiles, default_directory, read_verdicts
 from monitor.config.online_settings import online_section
 from monitor.config.parsing import parse_file
 from monitor.messages import InputError, warn

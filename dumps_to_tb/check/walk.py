@@ -37,11 +37,6 @@ class Findings:
     caveats: list[str] = field(default_factory=list)
 
 
-def default_directory(dump_root: Path) -> Path:
-    """Beside the dump, which a reader leaves as it is."""
-    return Path(f"{os.path.realpath(dump_root)}-check")
-
-
 def check_dump(
     files: DumpFiles,
     options: Options,

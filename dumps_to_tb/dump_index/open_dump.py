@@ -11,11 +11,13 @@ from typing import NamedTuple
 from dumps_to_tb.cache import CacheDirectory
 from dumps_to_tb.dump_files import DumpFiles, Place
 from dumps_to_tb.dump_index.apart import apart_if
+from dumps_to_tb.dump_index.checked import Checked, revision_of
 from dumps_to_tb.dump_index.finder import DumpFinder
 from dumps_to_tb.dump_index.index_file import FORMAT_VERSION, LARGE_BYTES, IndexFile, Summary
 from dumps_to_tb.dump_index.tree import CallTree
 from dumps_to_tb.progress import listener, report_progress
 from dumps_to_tb.report.dump import DumpReport, Reading, diagnose_dump
+from monitor.accuracy.results import default_directory
 from monitor.messages import InputError
 
 
@@ -52,6 +54,12 @@ class OpenDump:
             return read(revision)
 
         return current
+
+    def check_reader(self) -> Callable[[], Checked]:
+        """It gives the same results until their file changes."""
+        directory = default_directory(self.root)
+        read = lru_cache(maxsize=1)(partial(Checked, directory))
+        return lambda: read(revision_of(directory))
 
     def diagnose(self) -> Diagnosis:
         """It reads only the steps and ranks that have changed."""

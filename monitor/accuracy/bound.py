@@ -6,14 +6,17 @@ import math
 
 import numpy as np
 
-from monitor.accuracy.formats import FORMATS, Format
+from monitor.accuracy.formats import FORMATS, SINGLE, Format
 
 DEVIATIONS = 7
 """An element may be this many standard deviations off, beside one unit in its last place."""
 TYPICAL_DEVIATIONS = 2
 """And all elements together this many, which shows a small error that they share."""
-ERROR_EXCESS = 2
-"""Up to this multiple of the bound is a warning."""
+
+
+def error_excess(dtype: str) -> int:
+    """Up to this multiple of the bound is a warning. In float32, a fast `exp` or `tanh` may take that much."""
+    return 8 if FORMATS[dtype].digits >= SINGLE.digits else 2
 
 
 def widened(values: np.ndarray) -> np.ndarray:
@@ -94,7 +97,7 @@ class Bound:
             return 0.0
         with np.errstate(over="ignore", invalid="ignore"):
             single = float(np.nan_to_num(error / self._allowed, nan=np.inf, posinf=np.inf).max())
-            scores = np.minimum(error**2 / self._variance(), (2 * DEVIATIONS) ** 2)
+            scores = np.minimum(error**2 / self._variance(), (8 * DEVIATIONS) ** 2)
         count = max(np.count_nonzero((error > 0) | (self._expected != 0)), 1)
         typical = math.sqrt(np.nansum(scores) / count) / (TYPICAL_DEVIATIONS + DEVIATIONS / math.sqrt(count))
         return max(single, typical)

@@ -1,4 +1,4 @@
-"""References for Ascend's fused operators, under torch_npu's names and signatures."""
+"""References for fused operators. Ascend's have torch_npu's signatures."""
 
 from __future__ import annotations
 
@@ -52,6 +52,13 @@ def scaled_masked_softmax(x: Tensor, mask: Tensor, scale: float = 1, fixed_triu_
     if fixed_triu_mask:
         mask = torch.ones(x.shape[-2:], dtype=torch.bool).triu(1)
     return (x * scale).masked_fill(mask.bool(), -10000).softmax(-1)
+
+
+def grouped_mm(mat_a: Tensor, mat_b: Tensor, offs: Tensor | None = None, **others: Any) -> Tensor:
+    """torch's own has no float64, and leaves the rows past the last group unwritten."""
+    if offs is None or (mat_a.dim(), mat_b.dim()) != (2, 3) or offs[-1] != len(mat_a) or others.get("bias") is not None:
+        raise CannotCheck("Its reference is for groups of rows that cover a matrix.")
+    return torch.cat([mat_a[rows] @ weight for rows, weight in zip(_spans(offs.tolist()), mat_b, strict=True)])
 
 
 # fmt: off

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from monitor.accuracy.bound import ERROR_EXCESS, Bound, differing, widened
+from monitor.accuracy.bound import Bound, differing, error_excess, widened
 from monitor.accuracy.calls import Array
 from monitor.accuracy.formats import FORMATS
 from monitor.accuracy.matching import Pick
@@ -16,7 +16,7 @@ from monitor.accuracy.measures import measures
 from monitor.accuracy.verdicts import Output, Status
 
 MAX_SAMPLES = 24
-_SURE_AFTER, _SURE_EXCESS = 8, 30
+_SURE_AFTER, _SURE_EXCESS = 8, 40
 """With this many samples, more would not bring such an excess down to the bound."""
 _AS_FAR = 2
 """An error is as large as another's up to this factor."""
@@ -52,6 +52,8 @@ class Trial:
     on_cpu: Callable[[], Results]
     """What torch's CPU kernel gives in the recorded dtypes. Empty where that proves nothing."""
     excuses: Callable[[], Iterator[Variant]]
+    approximates: bool = False
+    """It evaluates a function such as `tanh`, for which libraries trade digits for speed."""
     lookalike: Lookalike | None = None
     picks: dict[int, Pick] = field(default_factory=dict)
     """Of a backward: which argument each gradient belongs to."""
@@ -74,6 +76,9 @@ def judge(trial: Trial) -> list[Output]:
     _draw(trial, bounds)
     for index, bound in bounds.items():
         outputs[index] = _bounded(outputs[index], _values(trial.recorded[index]), trial.expected[index], bound)
+        if trial.approximates and outputs[index].status == "error" and _has_four_digits(outputs[index]):
+            message = f"{outputs[index].message} It is right to four digits, as a fast approximation is."
+            outputs[index] = replace(outputs[index], status="warning", message=message)
     if any(output.status == "error" for output in outputs.values()):
         _excuse(trial, outputs, bounds)
     if variant := trial.lookalike:
@@ -109,6 +114,11 @@ def _draw(trial: Trial, bounds: dict[int, Bound]) -> None:
                 bound.add(sample[index])
 
 
+def _has_four_digits(output: Output) -> bool:
+    found = output.measures
+    return found.get("max_relative", 1) < 1e-4 and not (found["non_finite_errors"] or found["small_value_errors"])
+
+
 def _exactly(output: Output, actual: np.ndarray, expected: np.ndarray) -> Output:
     differs = differing(actual, expected, output.dtype)
     if not differs.any():
@@ -130,7 +140,7 @@ def _bounded(output: Output, actual: np.ndarray, expected: np.ndarray, bound: Bo
         )
     else:
         message = f"Together its elements are {excess:.1f} times as far off as rounding explains."
-    return replace(output, status="error" if excess > ERROR_EXCESS else "warning", message=message)
+    return replace(output, status="error" if excess > error_excess(output.dtype) else "warning", message=message)
 
 
 def _element(at: int, actual: np.ndarray, expected: np.ndarray) -> str:
@@ -150,7 +160,7 @@ def _excuse(trial: Trial, outputs: dict[int, Output], bounds: dict[int, Bound]) 
 
     def fits(index: int, values: np.ndarray) -> bool:
         if index in bounds:
-            return bounds[index].around(values) <= ERROR_EXCESS
+            return bounds[index].around(values) <= _AS_FAR
         return not differing(_values(trial.recorded[index]), values, outputs[index].dtype).any()
 
     for variant in trial.excuses():

@@ -42,13 +42,14 @@ _EXACT = words(
     nextafter frexp eq ne lt le gt ge equal isnan isinf isneginf isposinf signbit isin all any nonzero searchsorted
     bucketize logical_and logical_or logical_xor logical_not _local_scalar_dense"""
 )
-_PRODUCT = words("mm bmm mv dot vdot addmm addmv baddbmm convolution _convolution _grouped_mm")
+_PRODUCT = words("mm bmm mv dot vdot addmm addmv baddbmm convolution _convolution")
 _SIMPLE = words("add sub rsub mul div reciprocal sqrt exp log sin cos tanh sigmoid erf gelu silu _softmax")
 _SCATTER = words(
     """index_put _index_put_impl index_add index_reduce put scatter scatter_add scatter_reduce embedding_dense_backward
     _embedding_bag _embedding_bag_backward _embedding_bag_dense_backward col2im unfold_backward addbmm
     convolution_backward native_layer_norm_backward"""
 )
+_APPROXIMATED = words("exp log sin cos tanh sigmoid erf pow silu _softmax _log_softmax")
 _ADDEND = {"addmm": 0, "addmv": 0, "baddbmm": 0, "convolution": 2, "_convolution": 2}
 _SPREADS_GRADIENT = ("pool", "upsample", "pad", "grid_sampler")
 
@@ -79,6 +80,10 @@ def multiplies_matrices(kernel: Any) -> bool:
     """Such kernels are those that TF32 and HF32 apply to."""
     name = name_of(kernel)
     return kind_of(kernel) is Kind.PRODUCT or any(word in name for word in ("convolution", "attention", "rnn"))
+
+
+def is_approximated(kernel: Any) -> bool:
+    return name_of(kernel) in _APPROXIMATED
 
 
 def addend_of(kernel: Any) -> int | None:

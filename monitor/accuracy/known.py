@@ -58,7 +58,7 @@ _REDUCING = words(
     multi_dot matrix_power matrix_exp inv inverse det logdet slogdet solve solve_triangular cholesky fft ifft rfft irfft
     fft2 ifft2 rfft2 irfft2 fftn ifftn rfftn irfftn fftshift ifftshift stft linalg_vector_norm"""
 )
-_LAYERS = words(
+LAYERS = words(
     """linear bilinear conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d convolution _convolution
     relu relu6 leaky_relu prelu elu selu celu gelu silu mish glu sigmoid logsigmoid log_sigmoid hardsigmoid hardswish
     hardtanh hardshrink softshrink tanhshrink softplus softsign threshold _threshold softmax softmin log_softmax
@@ -78,7 +78,7 @@ _DROPPING = words(
     "dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout feature_dropout native_dropout rrelu"
 )
 """Random in training only, which running them shows."""
-_KNOWN = DTYPE_BOUND | MOVES_DEVICE | CHOOSING | _MOVING | _ELEMENTWISE | _REDUCING | _LAYERS | _DROPPING
+_KNOWN = DTYPE_BOUND | MOVES_DEVICE | CHOOSING | _MOVING | _ELEMENTWISE | _REDUCING | LAYERS | _DROPPING
 
 RANDOM = "It draws random numbers."
 UNWRITTEN = "It returns memory that nothing has written yet."

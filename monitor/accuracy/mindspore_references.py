@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from monitor.accuracy import fused, known
-from monitor.accuracy.calls import CannotCheck
+from monitor.accuracy.calls import Call, CannotCheck, arrays_in
 
 Function = Callable[..., Any]
 
@@ -28,23 +30,58 @@ _KEYWORDS = {"axis": "dim", "keepdims": "keepdim", "keep_dims": "keepdim"}
 _DIFFERENT = known.words(
     """var std var_mean std_mean gather scatter scatter_add index_add index_put index_fill put take repeat resize select
     slice norm unique unique_consecutive median nanmedian max min aminmax pad unfold fold diag diagonal trace dot cross
-    one_hot layer_norm batch_norm group_norm avg_pool1d avg_pool2d avg_pool3d max_pool2d max_pool3d conv1d conv2d
-    conv3d interpolate softmin hardsigmoid fill copy view nonzero argsort searchsorted bucketize bincount inverse
-    lerp kl_div cosine_similarity prelu rrelu dropout dropout1d dropout2d dropout3d embedding linear tensor"""
+    one_hot fill copy view nonzero argsort searchsorted bucketize bincount inverse lerp embedding
+    dropout dropout1d dropout2d dropout3d rrelu max_pool2d max_pool3d tensor"""
 )
 """Outside `mint`, their arguments or defaults are not torch's."""
+_SAME_LAYERS = known.words(
+    """relu relu6 elu selu celu gelu silu mish glu sigmoid logsigmoid hardswish hardtanh hardshrink softshrink
+    tanhshrink softplus softsign mse_loss l1_loss huber_loss"""
+)
+_PRIMITIVES = {
+    **{name: f"Mint.{name.lower()}" for name in "Add Sub Mul Div Neg Abs Exp Log Sqrt Rsqrt Square Pow".split()},
+    **{name: f"Mint.{name.lower()}" for name in "Sin Cos Tanh Sigmoid Erf Maximum Minimum Reshape Tile".split()},
+    **{name: f"Functional.{name.lower()}" for name in "ReLU ReLU6 SiLU Cast Gather Transpose Dense".split()},
+    **{"RealDiv": "Mint.div", "ExpandDims": "Functional.expand_dims", "BiasAdd": "Functional.bias_add"},
+    "GeLU": "Functional.tanh_gelu",
+}
+"""By class, those with no attribute that matters: a dump does not hold attributes."""
 
 
-def mindspore_reference(prefix: str, name: str) -> Function:
-    if own := _OWN.get(f"{prefix}.{name}") or _OWN.get(name if prefix in _SPACES else f"Primitive.{name}"):
+def mindspore_reference(prefix: str, name: str, call: Call) -> Function:
+    if prefix.startswith("Primitive"):
+        if name in ("MatMul", "BatchMatMul"):
+            return _product(call)
+        if name not in _PRIMITIVES:
+            raise CannotCheck("It is a primitive, whose attributes a dump does not hold.")
+        prefix, name = _PRIMITIVES[name].split(".")
+    if prefix in _SPACES and (own := _OWN.get(f"{prefix}.{name}") or _OWN.get(name)):
         return own
     if prefix not in _SPACES or not known.is_known(name):
         raise known.unknown(prefix, name)
     found = (function for space in _SPACES[prefix] if callable(function := getattr(space, name, None)))
-    function = next(found, None)
-    if function is None or (not prefix.startswith(("Mint", "Torch")) and known.family(name) in _DIFFERENT):
+    function, family = next(found, None), known.family(name)
+    differs = family in _DIFFERENT or family in known.LAYERS - _SAME_LAYERS
+    if function is None or (differs and not prefix.startswith(("Mint", "Torch"))):
         raise CannotCheck("It has no counterpart in torch with the same meaning. --references can give it one.")
     return partial(_translated, function)
+
+
+def _product(call: Call) -> Function:
+    """Which operands it transposes is told from its result."""
+    (a, b, *_), (result,) = call.inputs, arrays_in(call.outputs)
+    if a.values is None or b.values is None or result.values is None:
+        raise CannotCheck("It is a primitive, whose attributes a dump does not hold.")
+    distances = {}
+    for turns in itertools.product((False, True), repeat=2):
+        left, right = (
+            np.swapaxes(one, -1, -2) if turn else one for one, turn in zip((a.values, b.values), turns, strict=True)
+        )
+        if left.shape[-1] == right.shape[-2] and (left.shape[-2], right.shape[-1]) == result.shape[-2:]:
+            row = left[..., :1, :].astype(float) @ right
+            distances[turns] = np.median(np.abs(row - result.values[..., :1, :]))
+    first, second = min(distances, key=distances.__getitem__)
+    return lambda x, y, *_: (x.mT if first else x) @ (y.mT if second else y)
 
 
 def _translated(function: Function, *args: Any, **kwargs: Any) -> Any:
@@ -54,6 +91,8 @@ def _translated(function: Function, *args: Any, **kwargs: Any) -> Any:
 def _reduction(function: Function) -> Function:
     def reduce(input: Tensor, axis: Any = None, keepdims: bool = False, **kwargs: Any) -> Tensor:
         options = {_KEYWORDS.get(key, key): value for key, value in kwargs.items() if value is not None}
+        if isinstance(keepdims, torch.dtype):  # the old order of `Tensor.sum`
+            options["dtype"], keepdims = keepdims, False
         axes = options.pop("dim", axis)
         axes = list(range(input.dim())) if axes in (None, []) else axes
         return function(input, axes, options.pop("keepdim", keepdims), **options)
@@ -63,12 +102,22 @@ def _reduction(function: Function) -> Function:
 
 def _transpose(input: Tensor, *axes: Any, **kwargs: Any) -> Tensor:
     """Two axes to swap, or all in their new order."""
-    if not kwargs.keys().isdisjoint(("dim0", "dim1")) or (len(axes) == 2 and input.dim() != 2):
+    if len(axes) == 2 or not kwargs.keys().isdisjoint(("dim0", "dim1")):
         return input.transpose(*axes, **kwargs)
-    if len(axes) == 2:
-        return input.transpose(*axes)
     order = axes[0] if len(axes) == 1 else axes or next(iter(kwargs.values()), None)
     return input.permute(order or list(reversed(range(input.dim()))))
+
+
+def _cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Tensor:
+    options = {"ignore_index": ignore_index, "reduction": reduction, "label_smoothing": label_smoothing}
+    return _classes(functional.cross_entropy)(input, target, weight, **options)
 
 
 def _softmax(function: Function) -> Function:
@@ -129,10 +178,17 @@ _OWN: dict[str, Function] = {
     "Functional.gather": _gather,
     "Functional.flatten": lambda input, order="C", *, start_dim=1, end_dim=-1: input.flatten(start_dim, end_dim),
     "expand_dims": lambda input, axis: input.unsqueeze(axis),
-    "cross_entropy": _classes(functional.cross_entropy),
-    "nll_loss": _classes(functional.nll_loss),
+    "Functional.leaky_relu": lambda input, alpha=0.2: functional.leaky_relu(input, alpha),
+    "Functional.bias_add": lambda input_x, bias: input_x + bias.view(-1, *[1] * (input_x.dim() - 2)),
+    "Functional.tanh_gelu": partial(functional.gelu, approximate="tanh"),
+    "cross_entropy": _cross_entropy,
+    "MintFunctional.nll_loss": _classes(functional.nll_loss),
     "MintFunctional.batch_norm": _batch_norm,
-    **{name: _softmax(getattr(torch, name)) for name in ("softmax", "log_softmax")},
+    **{
+        f"{prefix}.{name}": _softmax(getattr(torch, name))
+        for prefix in ("Tensor", "Functional")
+        for name in ("softmax", "log_softmax")
+    },
     **{
         f"{prefix}.{name}": _reduction(getattr(torch, name))
         for prefix in ("Tensor", "Functional")

@@ -11,7 +11,7 @@ import torch
 
 from monitor.accuracy import known
 from monitor.accuracy.calls import Call, CannotCheck, Symbol, arrays_in, leaves_in
-from monitor.accuracy.fused import NPU_REFERENCES
+from monitor.accuracy.fused import NPU_REFERENCES, grouped_mm
 from monitor.accuracy.mindspore_references import mindspore_reference
 from monitor.accuracy.registry import REGISTERED
 
@@ -48,10 +48,13 @@ def operator_of(call: Call) -> Operator:
     if own := REGISTERED.get(call.label):
         return Operator(name, own.reference, own.kernel or _custom_kernel(prefix, name), is_in_place)
     if call.framework != "pytorch":
-        reference = mindspore_reference(prefix, name)
+        reference = mindspore_reference(prefix, name, call)
+        family = family.lower()
         return Operator(family, _adapted(reference, family, call), None, is_in_place, _keeps_dtype(family, call))
     if prefix in ("NPU", "MindSpeed") and name in NPU_REFERENCES:
         return Operator(name, NPU_REFERENCES[name], _custom_kernel(prefix, name))
+    if name in ("grouped_mm", "_grouped_mm"):
+        return Operator(name, grouped_mm, _torch_function(prefix, name))
     function = _adapted(_torch_function(prefix, name), family, call)
     return Operator(family, function, function, is_in_place, _keeps_dtype(family, call), is_native=True)
 

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import json
+import os
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +26,11 @@ MAX_LINE_BYTES = 64 * 2**20
 
 _VERDICT = TypeAdapter(Verdict)
 _START_AGAIN = "Check again without --resume."
+
+
+def default_directory(dump_root: Path) -> Path:
+    """Beside the dump, which a reader leaves as it is."""
+    return Path(f"{os.path.realpath(dump_root)}-check")
 
 
 class ResultFiles:
@@ -137,8 +144,23 @@ def read_header(journal: Path) -> dict[str, Any]:
 
 def read_verdicts(directory: Path) -> Iterator[Verdict]:
     """Also while the check runs, or after it was killed."""
+    return (verdict for _, verdict in located_verdicts(directory))
+
+
+def located_verdicts(directory: Path) -> Iterator[tuple[int, Verdict]]:
+    """Each with where it begins in the journal."""
     read_header(directory / JOURNAL)
-    yield from (verdict for _, verdict in _lines(directory / JOURNAL) if verdict)
+    for (start, _), (_, verdict) in pairwise(_lines(directory / JOURNAL)):
+        if verdict:
+            yield start, verdict
+
+
+def verdict_at(directory: Path, offset: int) -> Verdict | None:
+    """None where the journal has been replaced or removed."""
+    with suppress(OSError, ValueError, RecursionError), (directory / JOURNAL).open("rb") as file:
+        file.seek(offset)
+        return _VERDICT.validate_python(json.loads(file.readline(MAX_LINE_BYTES)))
+    return None
 
 
 def _lines(journal: Path) -> Iterator[tuple[int, Verdict | None]]:

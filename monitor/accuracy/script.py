@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from monitor.accuracy.bound import DEVIATIONS, ERROR_EXCESS, TYPICAL_DEVIATIONS, Bound
+from monitor.accuracy.bound import DEVIATIONS, TYPICAL_DEVIATIONS, Bound, error_excess
 from monitor.accuracy.calls import Array, Call, CannotCheck, Symbol
 from monitor.accuracy.formats import FORMATS
 from monitor.accuracy.judge import MAX_SAMPLES, Trial
@@ -151,7 +151,7 @@ def write_script(directory: Path, trials: Trials, trial: Trial, verdict: Verdict
         name=ascii(verdict.name),
         message=ascii(verdict.message),
         device=ascii(device),
-        excess=ERROR_EXCESS,
+        excess=min((error_excess(one.dtype) for one in trial.recorded.values() if one.dtype in FORMATS), default=1),
         typical=TYPICAL_DEVIATIONS,
         deviations=DEVIATIONS,
         helpers=(_TORCH if is_torch else _MINDSPORE).substitute(autocast=autocast),

@@ -135,6 +135,7 @@ class Trials:
             lambda seed: compute(call, setting, Rounding(self._arithmetic, seed, last)),
             on_cpu,
             excuses,
+            any(map(kernels.is_approximated, ran)) and not any(map(kernels.multiplies_matrices, ran)),
         )
 
     def _is_in_place(self) -> bool:

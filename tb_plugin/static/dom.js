@@ -57,7 +57,7 @@ export function keyed(container, make) {
 
 /**
  * A verdict that is no incident.
- * @param {"" | "healthy" | "warning"} tone
+ * @param {"" | "healthy" | "warning" | "error"} tone
  * @param {string} title
  * @param {string} text
  */

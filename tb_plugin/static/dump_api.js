@@ -19,6 +19,17 @@
  * @property {string | null} origin The call that first makes NaN or Inf in this step of this rank.
  * @property {string | null} first The first row of the tree.
  * @property {string[]} caveats
+ * @property {CheckSummary | null} [check] Null where `trainermon check` has left no results.
+ *
+ * @typedef {"pass" | "warning" | "error" | "skipped"} CheckStatus
+ * @typedef {object} CheckSummary Of all steps and ranks.
+ * @property {Partial<Record<CheckStatus, number>>} counts
+ * @property {{name: string, status: CheckStatus, step: number, rank: number}[]} failing The first ones.
+ * @property {string | null} damage
+ * @property {boolean} is_stale
+ *
+ * @typedef {{status: CheckStatus, message: string, generated: boolean, outputs: {index: number, status: CheckStatus,
+ *   standard: string, reference_dtype: string, measures: Record<string, number | string>}[]}} CheckVerdict
  *
  * @typedef {object} DumpVerdict
  * @property {(import("./api.js").Incident & {source: string | null, code: string, evidence: any})[]} incidents
@@ -44,6 +55,7 @@
  * @property {NonFinite | null} within The worst in the calls inside it.
  * @property {boolean} is_origin
  * @property {boolean} is_damaged
+ * @property {CheckStatus | null} check_status
  * @property {Statistics | null} output Its worst, or else its first.
  *
  * @typedef {object} Slot
@@ -56,7 +68,7 @@
  * @typedef {{place: string, function: string, code: string, is_framework: boolean}} Frame
  * @typedef {CallRow & {ancestors: string[], related: {name: string, direction: CallRow["direction"]}[], slots: Slot[],
  *   slot_count: number, code: string, stack: Frame[], is_recompute: boolean, raised: string | null,
- *   cause: string | null}} Call
+ *   cause: string | null, check: CheckVerdict | null}} Call
  *
  * @typedef {object} StoredTensor
  * @property {string | null} damage With it, there is nothing else.

@@ -2,6 +2,7 @@
 
 import { changeDetector, element } from "./dom.js";
 import { downloadButton } from "./download.js";
+import { checkPart } from "./dump_check.js";
 import { DIRECTIONS, figure, heading, mark, sourceLine, table, typeOf } from "./dump_parts.js";
 import { tensorPanel } from "./dump_tensor_panel.js";
 import { counted, whole } from "./words.js";
@@ -63,7 +64,7 @@ export function callPanel(goTo) {
       };
       const rows = call.slots.map((slot) => slotRow(slot, () => open(slot)));
       const hadFocus = top.contains(document.activeElement);
-      top.replaceChildren(...introduction(call, goTo), ...slotsPart(call, rows));
+      top.replaceChildren(...introduction(call, goTo), ...checkPart(call.check), ...slotsPart(call, rows));
       if (hadFocus) top.querySelector("button")?.focus({ preventScroll: true });
       drawStack(call);
       open(mostTelling(call.slots));

@@ -5,6 +5,7 @@ import { checkBox, searchBox } from "./controls.js";
 import { changeDetector, element } from "./dom.js";
 import { downloadButton } from "./download.js";
 import { allRows } from "./dump_api.js";
+import { checkMark } from "./dump_check.js";
 import { DIRECTIONS, figure, mark, typeOf } from "./dump_parts.js";
 import { LazyTree } from "./dump_tree.js";
 import { counted, whole } from "./words.js";
@@ -139,6 +140,7 @@ function cells(row, isFlat) {
     direction ? element("span", { class: "direction" }, direction) : "",
     row.is_origin ? element("span", { class: "mark-origin" }, "origin") : "",
     row.is_damaged ? element("span", { class: "mark-origin" }, "damaged") : "",
+    checkMark(row.check_status),
     inside ? mark(inside, `${inside} inside`) : mark(row.holds),
   );
   const type = row.output ? typeOf(row.output) : "";

@@ -5,6 +5,7 @@ import { picker } from "./controls.js";
 import { changeDetector, element, notes } from "./dom.js";
 import { callPanel } from "./dump_call_panel.js";
 import { callsPanel } from "./dump_calls_panel.js";
+import { checkBanner } from "./dump_check.js";
 import { noDumps } from "./dump_parts.js";
 import { dumpVerdict } from "./dump_verdict.js";
 import { dumpOfRun } from "./selection.js";
@@ -25,13 +26,13 @@ export function dumpsView(selection) {
   ];
   const calls = callsPanel(selection, (call) => selection.set({ ...part, call }));
   const call = callPanel(calls.goTo);
-  const verdict = dumpVerdict(
-    ({ step, rank, name }) => {
-      part = { ...part, step, rank };
-      calls.goTo(name);
-    },
-    () => selection.set({}),
-  );
+  /** @param {{step: number, rank: number, name: string}} wanted */
+  const showCall = ({ step, rank, name }) => {
+    part = { ...part, step, rank };
+    calls.goTo(name);
+  };
+  const verdict = dumpVerdict(showCall, () => selection.set({}));
+  const check = checkBanner(showCall);
   const caveats = element("div", { class: "dump-caveats" });
   const caveatsChanged = changeDetector();
   const elsewhere = element("b", { class: "elsewhere" });
@@ -41,6 +42,7 @@ export function dumpsView(selection) {
     { class: "dump-content", hidden: true },
     element("div", { class: "toolbar" }, dumpPicker.element, stepPicker.element, rankPicker.element, elsewhere),
     verdict.element,
+    check.element,
     caveats,
     element("div", { class: "dump-panels" }, calls.element, call.element),
   );
@@ -76,6 +78,7 @@ export function dumpsView(selection) {
         dump.ranks.map((one) => [`${one}`, `${one}`]),
         `${dump.rank}`,
       );
+      check.show(dump.check);
       const untold = dump.caveats.filter((sentence) => !verdict.tells(sentence));
       if (caveatsChanged(untold)) caveats.replaceChildren(notes("Not recorded or not readable in this step", untold));
 
