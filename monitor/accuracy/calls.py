@@ -11,6 +11,8 @@ import numpy as np
 
 from monitor.records.dump import EntryName
 
+NO_KERNEL = "The dump holds only its statistics, and its kernel is not installed here to be run again."
+
 
 class CannotCheck(Exception):
     """The call is skipped. The message says why."""

@@ -27,8 +27,7 @@ def check_device(device: str) -> None:
 
 
 def run_on_device(operator: Operator, call: Call, setting: Setting) -> Call:
-    if operator.kernel is None:
-        raise CannotCheck("The dump holds only its statistics, and its kernel is not installed here to be run again.")
+    assert operator.kernel
     try:
         run = Run(operator.kernel, call, setting, with_graph=bool(call.backwards))
         backwards = [_backward(run, call, one) for one in call.backwards]

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+_EXPONENT_BITS = 0x7FF << 52
+
 
 class Format(NamedTuple):
     digits: int
@@ -21,13 +23,13 @@ class Format(NamedTuple):
 
     def spacing(self, values: np.ndarray) -> np.ndarray:
         """One unit in the last place of each finite value."""
-        exponents = np.frexp(np.maximum(np.abs(values), 2.0**self.least_exponent))[1]
-        return np.ldexp(1.0, exponents - self.digits)
+        sizes = np.asarray(np.maximum(np.abs(values), 2.0**self.least_exponent, dtype=np.float64))
+        return np.asarray(sizes.view(np.int64) & _EXPONENT_BITS).view(np.float64) * 2.0 ** (1 - self.digits)
 
     def rounded(self, values: np.ndarray) -> np.ndarray:
         """To the nearest, and to infinity where it overflows."""
         with np.errstate(all="ignore"):
-            spacing = self.spacing(np.nan_to_num(values))
+            spacing = np.minimum(self.spacing(values), 2.0**1000)
             nearest = np.round(values / spacing) * spacing
             return np.where(np.abs(nearest) > self.largest, nearest * np.inf, nearest)
 

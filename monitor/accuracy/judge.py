@@ -120,9 +120,9 @@ def _has_four_digits(output: Output) -> bool:
 
 
 def _exactly(output: Output, actual: np.ndarray, expected: np.ndarray) -> Output:
-    differs = differing(actual, expected, output.dtype)
-    if not differs.any():
+    if not output.measures.get("mismatches"):
         return output
+    differs = differing(actual, expected, output.dtype)
     count = f"{np.count_nonzero(differs):,} of {differs.size:,} elements differ from the exact result"
     return replace(output, status="error", message=f"{count}: {_element(int(differs.argmax()), actual, expected)}.")
 
@@ -133,7 +133,7 @@ def _bounded(output: Output, actual: np.ndarray, expected: np.ndarray, bound: Bo
     if excess <= 1:
         return output
     at, allowed = bound.worst()
-    if count := np.count_nonzero(bound.outside):
+    if count := bound.outside:
         message = (
             f"{count:,} of {actual.size:,} elements are further off than rounding explains: "
             f"{_element(at, actual, expected)} ± {allowed:.2g}."

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from monitor.accuracy.calls import Array, Backward, Call, CannotCheck, Symbol, leaves_in, mapped
+from monitor.accuracy.calls import NO_KERNEL, Array, Backward, Call, CannotCheck, Symbol, leaves_in, mapped
 from monitor.accuracy.formats import FORMATS, INTEGERS
 from monitor.accuracy.matching import given_by_output
 from monitor.accuracy.registry import REGISTERED
@@ -78,7 +78,7 @@ def _kernel(mindspore: Any, call: Call) -> Callable[..., Any]:
     for part in (*NAMESPACES.get(prefix, "").split(".")[1:], name):
         found = getattr(found, part, None)
     if not callable(found):
-        raise CannotCheck("The dump holds only its statistics, and its kernel is not installed here to be run again.")
+        raise CannotCheck(NO_KERNEL)
     return found
 
 

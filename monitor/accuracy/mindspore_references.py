@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from monitor.accuracy import fused, known
-from monitor.accuracy.calls import Call, CannotCheck, arrays_in
+from monitor.accuracy.calls import CannotCheck
+from monitor.accuracy.mindspore_primitives import SAME_AS, primitive_reference
 
 Function = Callable[..., Any]
 
@@ -38,23 +37,13 @@ _SAME_LAYERS = known.words(
     """relu relu6 elu selu celu gelu silu mish glu sigmoid logsigmoid hardswish hardtanh hardshrink softshrink
     tanhshrink softplus softsign mse_loss l1_loss huber_loss"""
 )
-_PRIMITIVES = {
-    **{name: f"Mint.{name.lower()}" for name in "Add Sub Mul Div Neg Abs Exp Log Sqrt Rsqrt Square Pow".split()},
-    **{name: f"Mint.{name.lower()}" for name in "Sin Cos Tanh Sigmoid Erf Maximum Minimum Reshape Tile".split()},
-    **{name: f"Functional.{name.lower()}" for name in "ReLU ReLU6 SiLU Cast Gather Transpose Dense".split()},
-    **{"RealDiv": "Mint.div", "ExpandDims": "Functional.expand_dims", "BiasAdd": "Functional.bias_add"},
-    "GeLU": "Functional.tanh_gelu",
-}
-"""By class, those with no attribute that matters: a dump does not hold attributes."""
 
 
-def mindspore_reference(prefix: str, name: str, call: Call) -> Function:
+def mindspore_reference(prefix: str, name: str, keywords: Collection[str]) -> Function:
     if prefix.startswith("Primitive"):
-        if name in ("MatMul", "BatchMatMul"):
-            return _product(call)
-        if name not in _PRIMITIVES:
-            raise CannotCheck("It is a primitive, whose attributes a dump does not hold.")
-        prefix, name = _PRIMITIVES[name].split(".")
+        if name not in SAME_AS:
+            return primitive_reference(name, keywords)
+        prefix, name = SAME_AS[name].split(".")
     if prefix in _SPACES and (own := _OWN.get(f"{prefix}.{name}") or _OWN.get(name)):
         return own
     if prefix not in _SPACES or not known.is_known(name):
@@ -65,23 +54,6 @@ def mindspore_reference(prefix: str, name: str, call: Call) -> Function:
     if function is None or (differs and not prefix.startswith(("Mint", "Torch"))):
         raise CannotCheck("It has no counterpart in torch with the same meaning. --references can give it one.")
     return partial(_translated, function)
-
-
-def _product(call: Call) -> Function:
-    """Which operands it transposes is told from its result."""
-    (a, b, *_), (result,) = call.inputs, arrays_in(call.outputs)
-    if a.values is None or b.values is None or result.values is None:
-        raise CannotCheck("It is a primitive, whose attributes a dump does not hold.")
-    distances = {}
-    for turns in itertools.product((False, True), repeat=2):
-        left, right = (
-            np.swapaxes(one, -1, -2) if turn else one for one, turn in zip((a.values, b.values), turns, strict=True)
-        )
-        if left.shape[-1] == right.shape[-2] and (left.shape[-2], right.shape[-1]) == result.shape[-2:]:
-            row = left[..., :1, :].astype(float) @ right
-            distances[turns] = np.median(np.abs(row - result.values[..., :1, :]))
-    first, second = min(distances, key=distances.__getitem__)
-    return lambda x, y, *_: (x.mT if first else x) @ (y.mT if second else y)
 
 
 def _translated(function: Function, *args: Any, **kwargs: Any) -> Any:
@@ -130,7 +102,7 @@ def _softmax(function: Function) -> Function:
 
 
 def _cast(input: Tensor, dtype: torch.dtype, copy: bool = True) -> Tensor:
-    return input.to(dtype)
+    return torch.as_tensor(input).to(dtype)
 
 
 def _gather(input_params: Tensor, input_indices: Tensor, axis: int, batch_dims: int = 0) -> Tensor:
@@ -179,8 +151,6 @@ _OWN: dict[str, Function] = {
     "Functional.flatten": lambda input, order="C", *, start_dim=1, end_dim=-1: input.flatten(start_dim, end_dim),
     "expand_dims": lambda input, axis: input.unsqueeze(axis),
     "Functional.leaky_relu": lambda input, alpha=0.2: functional.leaky_relu(input, alpha),
-    "Functional.bias_add": lambda input_x, bias: input_x + bias.view(-1, *[1] * (input_x.dim() - 2)),
-    "Functional.tanh_gelu": partial(functional.gelu, approximate="tanh"),
     "cross_entropy": _cross_entropy,
     "MintFunctional.nll_loss": _classes(functional.nll_loss),
     "MintFunctional.batch_norm": _batch_norm,

@@ -48,7 +48,7 @@ def operator_of(call: Call) -> Operator:
     if own := REGISTERED.get(call.label):
         return Operator(name, own.reference, own.kernel or _custom_kernel(prefix, name), is_in_place)
     if call.framework != "pytorch":
-        reference = mindspore_reference(prefix, name, call)
+        reference = mindspore_reference(prefix, name, call.kwargs)
         family = family.lower()
         return Operator(family, _adapted(reference, family, call), None, is_in_place, _keeps_dtype(family, call))
     if prefix in ("NPU", "MindSpeed") and name in NPU_REFERENCES:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from monitor.accuracy.calls import Array, Call, arrays_in, mapped
+from monitor.accuracy.calls import NO_KERNEL, Array, Call, CannotCheck, arrays_in, mapped
 from monitor.accuracy.devices import run_on_device
 from monitor.accuracy.generate import with_gradients, with_inputs
 from monitor.accuracy.operators import operator_of
@@ -23,6 +23,8 @@ def prepare(call: Call, options: Options) -> tuple[Trials, bool]:
         call = _with_gradients_asked(call)
     if all(one.values is not None for one in call.inputs + results[:1]):
         return Trials(operator, call, options, trusts_cpu=True), False
+    if call.framework == "pytorch" and operator.kernel is None:
+        raise CannotCheck(NO_KERNEL)
     call = with_inputs(call, options.seed)
     # The reference runs first, so that nothing random or too large reaches the device.
     first = Trials(operator, call, options, trusts_cpu=False)
