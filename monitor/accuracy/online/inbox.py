@@ -113,7 +113,7 @@ class Inbox:
         if not request.offset:
             directory.mkdir(parents=True, exist_ok=True)
             if _is_behind(directory):
-                return Answer(problem="it has not read what was sent before", pulse=pulse_in(self.root))
+                return Answer(problem="it is behind with what was sent before", pulse=pulse_in(self.root))
             if shutil.disk_usage(directory).free < request.size + DISK_RESERVE_BYTES:
                 return Answer(problem=f"the disk of {self.root} is nearly full")
         elif not part.exists():

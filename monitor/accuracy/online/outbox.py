@@ -71,11 +71,12 @@ class Outbox:
     def make_room(self, size: int) -> bool:
         """Waits until `size` more bytes fit, or have the queue to themselves. False if the checker takes nothing."""
         with self._changed:
-            if self._wait_until(lambda: self._queued_bytes <= max(self._limit - size, 0), self._patience):
-                return self.is_open and not self._has_ended
+            most = max(self._limit - size, 0)
+            if not self._has_ended and self._wait_until(lambda: self._queued_bytes <= most, self._patience):
+                return True
             if not self._told:
                 self._told = True
-                logger.warning("Calls are left out while the queue is full. %s Training goes on.", self._why())
+                logger.warning("Calls are left out. %s Training goes on.", self._why())
             return False
 
     def put(self, item: Item) -> None:
@@ -124,14 +125,14 @@ class Outbox:
         return True
 
     def _why(self) -> str:
-        problem = self._problem or ("it does not answer" if self._patience else "wait_seconds is 0")
-        return f"The checker at {self._link} does not take them: {problem.rstrip('.')}."
+        problem = self._problem or ("no answer" if self._patience else "the queue is full, and wait_seconds is 0")
+        return f"They do not reach the checker at {self._link}: {problem.rstrip('.')}."
 
     def _report(self) -> None:
         unsent, sent = self._unsent + self._unacknowledged, self._sent
         summary = f"Sent {sent['forward']} forward and {sent['backward']} backward calls to {self._link}."
         if unsent:
-            reason = f" {self._why()}" if self._unacknowledged else ""
+            reason = f" {self._why()}" if self._unacknowledged or self._problem else ""
             logger.warning("%s Not sent: %d forward, %d backward.%s", summary, *_counts(unsent), reason)
         else:
             logger.info("%s", summary)
