@@ -18,6 +18,7 @@ from monitor import InputError, PrecisionDebugger
 from monitor.accuracy.online import arrivals, inbox, listener
 from monitor.accuracy.online.inbox import Answer, Inbox, Request
 from monitor.accuracy.online.link import Link
+from monitor.accuracy.online.parcel import read_manifest
 from monitor.accuracy.online.rpc import connect, serving
 from monitor.accuracy.results import ResultFiles
 
@@ -73,6 +74,7 @@ def test_the_results_are_those_of_the_offline_check(offline, shared, tmp_path):
     assert (status, printed["caveats"]) == (1, [])
     assert judged(tmp_path / "results") == judged(offline)
     assert {call["name"] for call in printed["calls"] if call["status"] == "error"} == {"Functional.gelu.0.forward"}
+    assert all("online_training.py:" in call["source"] for call in printed["calls"] if call["status"] == "error")
     assert sum(name.endswith("backward") and status == "pass" for *_, name, status in judged(offline)) >= 12
     for pattern in ("*_result_*.csv", "*_details_*.csv"):
         ours, theirs = (next(root.glob(pattern)).read_text().splitlines() for root in (tmp_path / "results", offline))
@@ -89,7 +91,7 @@ class Death(BaseException):
     pass
 
 
-@pytest.mark.parametrize("owner, method, every", [(ResultFiles, "add", 7), (arrivals.Arrivals, "_put_away", 9)])
+@pytest.mark.parametrize("owner, method, every", [(ResultFiles, "add", 7), (arrivals.Arrivals, "_put_away", 6)])
 def test_a_checker_that_dies_again_and_again_judges_each_call_once(
     offline, shared, tmp_path, monkeypatch, owner, method, every
 ):
@@ -150,9 +152,10 @@ def test_a_sender_that_falls_silent_is_not_waited_for(offline, shared, tmp_path)
 
 
 def test_damage_is_reported_and_blames_no_kernel(offline, shared, tmp_path):
-    (sender,) = shared.glob("sender-*")
-    (sender / "1.new").write_bytes(b"\0" * 100)
-    with (sender / "0.new").open("r+b") as file:
+    in_order = sorted(shared.glob("sender-*/*.new"), key=lambda path: int(path.stem))
+    first, second, *_ = (path for path in in_order if read_manifest(path).tensors)
+    second.write_bytes(b"\0" * 100)
+    with first.open("r+b") as file:
         file.seek(8 + int.from_bytes(file.read(8), "little"))
         file.write(b"\xff" * 4)
     printed = check(shared, tmp_path / "results")[1]

@@ -52,7 +52,7 @@ class Arrived(NamedTuple):
 
     def tensor(self, key: object) -> np.ndarray | None:
         described = self.manifest.tensors.get(key) if isinstance(key, str) else None
-        return described and read_sent_tensor(self.parcel, str(key), described)
+        return read_sent_tensor(self.parcel, str(key), described) if described else None
 
 
 class _Held(NamedTuple):

@@ -30,7 +30,7 @@ class Courier:
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-c", f"from {__name__} import run; run()", json.dumps(dataclasses.asdict(link))],
-                stdin=theirs,
+                stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 cwd="/",
                 env={"GRPC_VERBOSITY": "NONE", **os.environ, "PYTHONPATH": _search_path(), "OMP_NUM_THREADS": "1"},

@@ -14,7 +14,7 @@ from monitor.accuracy.entries import CallEntries
 from monitor.accuracy.online.arrivals import Arrivals, Arrived
 from monitor.accuracy.options import Options
 from monitor.accuracy.results import JOURNAL, ResultFiles, read_verdicts
-from monitor.accuracy.verdicts import STATUSES, Verdict
+from monitor.accuracy.verdicts import STATUSES, Status, Verdict
 from monitor.messages import InputError
 from monitor.records.dump import EntryName, Leaf
 
@@ -67,7 +67,7 @@ class Judge:
 
     def report(self) -> bool:
         """False where nothing is new."""
-        counts: Counter[str] = sum((files.counts for files in self._results), Counter())
+        counts: Counter[Status] = sum((files.counts for files in self._results), Counter())
         if counts.total() == self._reported:
             return False
         self._reported = counts.total()

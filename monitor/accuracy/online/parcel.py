@@ -102,7 +102,7 @@ def pack(standing: Standing, entries: list[SentEntry], tensors: Mapping[str, Sto
 
     members = {name: tensor.elements.reshape(-1).view(np.uint8) for name, tensor in tensors.items()}
     described = {
-        name: SentTensor(dtype=dtype, elements=array.dtype.name, shape=[*array.shape], crc32=zlib.crc32(members[name]))
+        name: SentTensor(dtype=dtype, elements=array.dtype.name, shape=[*array.shape], crc32=_crc32(members[name]))
         for name, (array, dtype, _) in tensors.items()
     }
     manifest = Manifest(format_version=FORMAT_VERSION, standing=standing, entries=entries, tensors=described)
@@ -124,7 +124,7 @@ def read_sent_tensor(path: Path, name: str, sent: SentTensor) -> np.ndarray:
     """As `read_tensor` gives it: bfloat16 and float8 come back as float32."""
     with _opened(path) as file:
         raw = file.get_tensor(name)
-        if zlib.crc32(raw) != sent.crc32:
+        if _crc32(raw) != sent.crc32:
             raise ValueError("a tensor does not match its checksum")
         return StoredTensor(raw.view(sent.elements).reshape(sent.shape), sent.dtype, {}).part()
 
@@ -141,6 +141,10 @@ def _opened(path: Path) -> Iterator[Any]:
     except Exception as error:  # a damaged header or manifest can raise anything
         reason = " ".join(str(error).split())[:200].rstrip(".") or type(error).__name__
         raise InputError(f"Cannot read the parcel {path}: {reason}.") from error
+
+
+def _crc32(raw: np.ndarray) -> int:
+    return zlib.crc32(raw.data)
 
 
 def _is_deeper(value: Any, limit: int) -> bool:

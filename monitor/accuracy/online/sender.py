@@ -49,7 +49,7 @@ class Sender:
     def of(cls, settings: DumpSettings) -> Sender | None:
         """None for a dump that goes to files."""
         online = sender_settings(settings)
-        return online and cls(settings, online)
+        return None if online is None else cls(settings, online)
 
     def output(self, step: int, rank: int, tensors: Tensors) -> Output:
         if self._outbox is None or not self._outbox.is_open:
