@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dumps_to_tb.discovery import MAX_DEPTH, output_directories
+from dumps_to_tb.kernel_dumps import converted_kernels
 from dumps_to_tb.selection import listed
 from monitor.messages import InputError, warn
 from monitor.records.dump import TENSOR_DIRECTORY
@@ -71,7 +72,10 @@ def find_dump(path: Path) -> DumpFiles | None:
     path = Path(os.path.expanduser(path))
     if os.path.isfile(path):
         return _one_of(path, [_dump_place(path)]) if path.suffix.lower() == ".json" else None
-    return _one_of(path, [_dump_place(file) for file in _walk(path, _entry_file, MAX_DEPTH)])
+    files = list(_walk(path, _entry_file, MAX_DEPTH))
+    if not files and not holds_run(path) and (converted := converted_kernels(path)):
+        return find_dump(converted)
+    return _one_of(path, [_dump_place(file) for file in files])
 
 
 def find_grad_probe(path: Path) -> DumpFiles | None:

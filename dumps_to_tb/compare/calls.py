@@ -79,7 +79,7 @@ def calls_of(parts: tuple[DumpPart, DumpPart], mapping: Mapping, ported: bool) -
     """The mapping goes to whichever dump has its names, so that the two can be given in either order."""
     plain = [_names(part, Mapping(), ported) for part in parts]
     choices = [(plain[0], plain[1])]
-    if mapping != Mapping():
+    if mapping:
         choices = [(_names(parts[0], mapping, ported), plain[1]), (plain[0], _names(parts[1], mapping, ported))]
     names = max(choices, key=lambda pair: len({*pair[0]} & {*pair[1]}))
     a, b = (

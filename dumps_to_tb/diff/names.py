@@ -5,18 +5,23 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import product
 
 import numpy as np
 
+from dumps_to_tb.naming.mapping import Mapping
+from dumps_to_tb.naming.ports import common_path
 from monitor.config.selection import squash
 from monitor.records.msprobe_rows import COMMUNICATION
 from monitor.records.table import Ints, Table
 
 FREE_NAMES = ("scalars", "adhoc", COMMUNICATION)
 """Kinds whose names are no paths in the model."""
+
+Rows = frozenset[tuple[str, str]]
+"""Kinds and names."""
 
 _WRAPPERS = re.compile(
     r"(?:^|(?<=\.))(?:module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|base_model\.model)(?:\.|$)"
@@ -32,10 +37,14 @@ class Naming:
     wrappers: bool = False
     prefix: str = ""
     squashed: bool = False
+    ported: bool = False
+    """Whether MindSpore's words become PyTorch's."""
+    mapping: Mapping | None = None
 
     def __str__(self) -> str:
         parts = ["wrappers"] * self.wrappers + [f"the prefix {self.prefix!r}"] * bool(self.prefix)
-        return " and ".join(parts + ["what squash_name drops"] * self.squashed)
+        parts += ["what squash_name drops"] * self.squashed + ["MindSpore's own words"] * self.ported
+        return " and ".join(parts + ["what the mapping replaces"] * bool(self.mapping))
 
     def common(self, kind: str, name: str) -> str:
         return name if kind in FREE_NAMES else _common(self, kind in ("actv", "actv_grad"), name)
@@ -44,6 +53,10 @@ class Naming:
 @lru_cache(maxsize=2**18)
 def _common(naming: Naming, is_activation: bool, name: str) -> str:
     module, dot, side = name.rpartition(".") if is_activation else (name, "", "")
+    if naming.mapping:
+        module = naming.mapping.replaced(module)
+    if naming.ported:
+        module = common_path(module)
     if naming.wrappers:
         module = _WRAPPERS.sub("", module).rstrip(".")
     if naming.prefix:
@@ -52,13 +65,39 @@ def _common(naming: Naming, is_activation: bool, name: str) -> str:
     return (squash(module) if naming.squashed else module) + dot + side
 
 
-def match_names(a: set[tuple[str, str]], b: set[tuple[str, str]]) -> tuple[Naming, Naming]:
-    """The least change under which most rows, given as kind and name, find a partner."""
+def match_names(a: Rows, b: Rows, mapping: Mapping | None = None) -> tuple[Naming, Naming]:
+    """The least change under which most rows find a partner. The mapping goes to whichever run has its names."""
     if a == b:
         return Naming(), Naming()
 
-    def renamed(rows: set[tuple[str, str]]) -> list[tuple[Naming, set[tuple[str, str]]]]:
-        return [(one, {(kind, one.common(kind, name)) for kind, name in rows}) for one in _candidates(rows)]
+    def shared(pair: tuple[Naming, Naming]) -> int:
+        return len(_renamed(a, pair[0]) & _renamed(b, pair[1]))
+
+    mappings = [(None, None), *([(mapping, None), (None, mapping)] if mapping else [])]
+    ports = [(False, False), (True, False), (False, True), (True, True)]
+    wordings = [
+        (Naming(ported=ported[0], mapping=mapped[0]), Naming(ported=ported[1], mapping=mapped[1]))
+        for mapped, ported in product(mappings, ports)
+    ]
+    by_result = {(_renamed(a, pair[0]), _renamed(b, pair[1])): pair for pair in reversed(wordings)}
+    found = []
+    for rows, pair in reversed(by_result.items()):
+        trimmed = zip(_best_trimming(*rows), pair, strict=True)
+        one, other = (replace(trim, ported=words.ported, mapping=words.mapping) for trim, words in trimmed)
+        found.append((one, other))
+    return max(found, key=lambda pair: (shared(pair), -len(str(pair[0])) - len(str(pair[1]))))
+
+
+def _renamed(rows: Rows, naming: Naming) -> Rows:
+    return frozenset((kind, naming.common(kind, name)) for kind, name in rows)
+
+
+def _best_trimming(a: Rows, b: Rows) -> tuple[Naming, Naming]:
+    if a == b:
+        return Naming(), Naming()
+
+    def renamed(rows: Rows) -> list[tuple[Naming, Rows]]:
+        return [(one, _renamed(rows, one)) for one in _candidates(rows)]
 
     def is_plausible(one: Naming, other: Naming) -> bool:
         # Taking a different part off each model could pair any two layers.
@@ -70,7 +109,7 @@ def match_names(a: set[tuple[str, str]], b: set[tuple[str, str]]) -> tuple[Namin
     return best[0][0], best[1][0]
 
 
-def _candidates(rows: set[tuple[str, str]]) -> Iterator[Naming]:
+def _candidates(rows: Rows) -> Iterator[Naming]:
     yield from (Naming(), Naming(wrappers=True), Naming(squashed=True), Naming(wrappers=True, squashed=True))
     wrapped = any(_WRAPPERS.search(name) for _, name in rows)
     yield from (Naming(wrapped, prefix) for prefix in _prefixes(rows, share=0.5))

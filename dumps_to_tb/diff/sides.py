@@ -13,10 +13,12 @@ from operator import itemgetter
 
 import numpy as np
 
+from dumps_to_tb.diff.port import UNSTEADY_KINDS
 from dumps_to_tb.diff.tolerance import Precision
 from dumps_to_tb.discovery import Launch, RunFiles
 from dumps_to_tb.file_access import Streaming
 from dumps_to_tb.history import History
+from dumps_to_tb.naming.ports import port_names
 from dumps_to_tb.sources import reading
 from monitor.records.csv_text import open_utf8, read_header
 from monitor.records.kinds import HISTOGRAM_PREFIX, is_optimizer_state
@@ -49,18 +51,23 @@ class Side:
         last = self._history.launches[-1].description
         self.closed = bool(last and last.closed)
         self.eps = last.config.get("eps", 1e-8) if last else 1e-8
+        self.is_mindspore = "mindspore" in last.process.versions if last else None
+        """None where the run does not say."""
         self.pipeline_stage = last.process.parallel.get("pipeline", 0) if last else 0
         self.seen: set[str] = set()
         """The kinds that have had rows."""
         self._last_steps: dict[str, int] = {}
         """Of the kinds that have been read to their end. `steps` reads ahead, so it knows in time."""
 
-    def steps(self, beside_ours: bool) -> Iterator[tuple[int, Step]]:
+    def steps(self, beside_ours: bool, ported: bool) -> Iterator[tuple[int, Step]]:
         # msprobe reads the optimizer's state before the update, so it shows what we record a step earlier.
         shifted = set(filter(is_optimizer_state, self.kinds)) if self.is_msprobe and beside_ours else set()
         streams = [self._kind(kind, -1 if kind in shifted else 0) for kind in sorted(self.kinds)]
         for step, found in groupby(heapq.merge(*streams, key=itemgetter(0)), key=itemgetter(0)):
             tables = {table.kind: table for _, table in found}
+            for own, common in port_names().states.items() if ported else ():
+                if own in tables and common not in tables:
+                    tables[common] = replace(tables.pop(own), kind=common)
             self.seen |= tables.keys()
             if step >= 0:
                 yield step, tables
@@ -89,6 +96,10 @@ class Side:
         return Precision(digits=digits if isinstance(digits, int) and 0 < digits <= 20 else 6)
 
 
+def is_port(sides: tuple[Side, Side]) -> bool:
+    return {side.is_mindspore for side in sides} == {True, False}
+
+
 class Exclusions:
     """Takes from a step of each run what does not mean the same in both, and remembers why."""
 
@@ -101,6 +112,9 @@ class Exclusions:
             self._drop_unwanted(step)
         if sides[0].is_msprobe != sides[1].is_msprobe:
             self._beside_msprobe(*(steps if sides[1].is_msprobe else steps[::-1]))
+        if is_port(sides):
+            for kind in UNSTEADY_KINDS:
+                self._drop(steps, kind, "between frameworks, rounding decides it")
         if all("grad_unreduced" in step for step in steps):
             self._match_micro_steps(steps)
 
@@ -109,6 +123,8 @@ class Exclusions:
         if "zeros" in ops and sides[0].eps != sides[1].eps:
             ops.remove("zeros")
             self.reasons["zeros"] = "the runs differ in eps"
+        if is_port(sides):  # MindSpore makes the state before the first step
+            ops = [op for op in ops if op != "new_state" and (op != "zeros" or a.kind == "actv")]
         return ["shape"] * ("shape" in a.objects and "shape" in b.objects) + ops
 
     def _drop_unwanted(self, step: Step) -> None:

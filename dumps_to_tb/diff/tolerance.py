@@ -60,7 +60,10 @@ class Gaps:
     """Inf where a side is not finite, or a count or shape differs; 0 where they are equal."""
 
 
-def measure(a: Table, b: Table, ops: list[str], tolerance: Tolerance, stored: tuple[Precision, Precision]) -> Gaps:
+def measure(
+    a: Table, b: Table, ops: list[str], tolerance: Tolerance, stored: tuple[Precision, Precision], by_size: bool = False
+) -> Gaps:
+    """With `by_size`, shapes of as many elements are the same."""
     unequal, beyond = (np.zeros((len(ops), len(a)), bool) for _ in range(2))
     relative = np.zeros((len(ops), len(a)))
     # Rounding keeps equal values equal, so with no tolerance any difference between like files is a real one.
@@ -68,7 +71,8 @@ def measure(a: Table, b: Table, ops: list[str], tolerance: Tolerance, stored: tu
     for line, op in enumerate(ops):
         gone = a.missing.get(op, np.False_) | b.missing.get(op, np.False_)
         if op == "shape":
-            unequal[line] = beyond[line] = (a.objects[op] != b.objects[op]) & ~gone
+            other_shape = _sizes(a) != _sizes(b) if by_size else a.objects[op] != b.objects[op]
+            unequal[line] = beyond[line] = other_shape & ~gone
             relative[line, unequal[line]] = np.inf
             continue
         x, y = a.values[op], b.values[op]

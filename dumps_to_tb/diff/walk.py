@@ -11,12 +11,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dumps_to_tb.diff.names import FREE_NAMES, Naming, Pairing, RowMatcher, match_names
+from dumps_to_tb.diff.names import FREE_NAMES, Naming, Pairing, RowMatcher, Rows, match_names
 from dumps_to_tb.diff.order import Moment, StepOrder
+from dumps_to_tb.diff.port import AFTER_UPDATES, PortTolerance
 from dumps_to_tb.diff.result import MAX_LISTED, Comparison, Difference, Growth, OnlyIn
-from dumps_to_tb.diff.sides import Exclusions, Side, Step
+from dumps_to_tb.diff.sides import Exclusions, Side, Step, is_port
 from dumps_to_tb.diff.tolerance import Gaps, Tolerance, measure
 from dumps_to_tb.discovery import RunFiles
+from dumps_to_tb.naming.mapping import Mapping
 from dumps_to_tb.progress import report_progress
 from dumps_to_tb.selection import listed
 from monitor.messages import InputError
@@ -26,6 +28,10 @@ from monitor.records.table import StepRecord, Table
 _STEPS_FOR_NAMES = 2
 """msprobe has no optimizer state in the first."""
 _NO_ROWS = np.zeros(0, np.int64)
+_PORT_REASONS = {
+    "updated vectors, and gradients near zero": "between frameworks, rounding decides them",
+    f"differences below {AFTER_UPDATES:g} from the first update on": "the optimizers differ so; --rtol sets a fixed bound",
+}
 
 
 class _Found(NamedTuple):
@@ -42,7 +48,10 @@ class _Compared:
     gaps: Gaps
 
 
-def compare_runs(a: RunFiles, b: RunFiles, tolerance: Tolerance, ignored: Sequence[str] = ()) -> Comparison:
+def compare_runs(
+    a: RunFiles, b: RunFiles, tolerance: Tolerance, ignored: Sequence[str] = (), mapping: Mapping | None = None
+) -> Comparison:
+    mapping = mapping.without_classes() if mapping else None
     # Two ranks of one job can be compared by naming their directories.
     pairs = (
         [(a.ranks[0], b.ranks[0])] if len(a.ranks) == len(b.ranks) == 1 else [(r, r) for r in a.ranks if r in b.ranks]
@@ -55,7 +64,7 @@ def compare_runs(a: RunFiles, b: RunFiles, tolerance: Tolerance, ignored: Sequen
     exclusions, totals = Exclusions(ignored), _Totals()
     for done, (rank_a, rank_b) in enumerate(pairs):
         report_progress("Comparing the runs", done, len(pairs) if len(pairs) > 1 else 0)
-        totals.add(_RankWalk((Side(a, rank_a), Side(b, rank_b)), tolerance, exclusions))
+        totals.add(_RankWalk((Side(a, rank_a), Side(b, rank_b)), tolerance, exclusions, mapping))
     only = [totals.only_in(side, sorted(set(run.ranks) - {p[side] for p in pairs})) for side, run in enumerate((a, b))]
     if not totals.rows:
         differences = "; ".join(
@@ -85,7 +94,9 @@ def compare_runs(a: RunFiles, b: RunFiles, tolerance: Tolerance, ignored: Sequen
 class _RankWalk:
     """Compares one rank as it is made. Keeps names, and a point of growth for each doubling of the steps."""
 
-    def __init__(self, sides: tuple[Side, Side], tolerance: Tolerance, exclusions: Exclusions) -> None:
+    def __init__(
+        self, sides: tuple[Side, Side], tolerance: Tolerance, exclusions: Exclusions, mapping: Mapping | None
+    ) -> None:
         self.sides = sides
         self.first: _Found | None = None
         self.trace: _Found | None = None
@@ -96,9 +107,10 @@ class _RankWalk:
         self._tolerance, self._exclusions = tolerance, exclusions
         self._mixed = sides[0].is_msprobe != sides[1].is_msprobe
         self._stored = (sides[0].precision, sides[1].precision)
-        streams = [side.steps(self._mixed) for side in sides]
+        self._port = PortTolerance(tolerance) if is_port(sides) else None
+        streams = [side.steps(self._mixed, is_port(sides)) for side in sides]
         starts = [list(islice(stream, _STEPS_FOR_NAMES)) for stream in streams]
-        self.namings = match_names(*map(_paths, starts))
+        self.namings = match_names(_paths(starts[0]), _paths(starts[1]), mapping)
         for step, tables in _side_by_side(*map(chain, map(_drained, starts), streams)):
             if tables[0] and tables[1]:
                 self._compare(step, tables)
@@ -114,8 +126,10 @@ class _RankWalk:
         if self.first is None:
             self.first = self._earliest(step, steps, kinds, "beyond")
             # Files of different precision differ by their rounding alone.
-            if self.trace is None and self._stored[0] == self._stored[1]:
+            if self.trace is None and self._stored[0] == self._stored[1] and not self._port:
                 self.trace = self._earliest(step, steps, kinds, "unequal")
+        if self._port:
+            self._port.end_step(self.first is not None)
         if self.first and rows:
             self._grow(step, step - self.first.difference.step, list(kinds.values()), losses)
 
@@ -126,10 +140,18 @@ class _RankWalk:
         pairing = self.matchers[kind].match(a, b)
         cut = any(side.may_be_cut(kind, step) for side in self.sides)
         # Elsewhere a row that one run lacks says that its model did something else: a branch, or a lost gradient.
-        if self._mixed or kind in FREE_NAMES or is_feature(kind) or cut:
+        if self._mixed or self._port or kind in FREE_NAMES or is_feature(kind) or cut:
             pairing = replace(pairing, alone=(_NO_ROWS, _NO_ROWS))
         ops = self._exclusions.ops(self.sides, a, b)
-        gaps = measure(a.take(pairing.paired[0]), b.take(pairing.paired[1]), ops, self._tolerance, self._stored)
+        paired = a.take(pairing.paired[0]), b.take(pairing.paired[1])
+        if self._port is None:
+            return _Compared((a, b), pairing, measure(*paired, ops, self._tolerance, self._stored))
+        kept = ~self._port.left_out(*paired)
+        if not kept.all():
+            self._exclusions.reasons |= _PORT_REASONS
+        pairing = replace(pairing, paired=(pairing.paired[0][kept], pairing.paired[1][kept]))
+        gaps = measure(paired[0].take(kept), paired[1].take(kept), ops, self._port.of(kind), self._stored, by_size=True)
+        self._port.see(gaps)
         return _Compared((a, b), pairing, gaps)
 
     def _earliest(self, step: int, steps: tuple[Step, Step], kinds: dict[str, _Compared], test: str) -> _Found | None:
@@ -230,9 +252,9 @@ def _drained(items: list[tuple[int, Step]]) -> Iterator[tuple[int, Step]]:
         yield items.pop(0)
 
 
-def _paths(steps: list[tuple[int, Step]]) -> set[tuple[str, str]]:
+def _paths(steps: list[tuple[int, Step]]) -> Rows:
     tables = (table for _, step in steps for table in step.values() if table.kind not in FREE_NAMES)
-    return {(table.kind, name) for table in tables for name in table.name}
+    return frozenset((table.kind, name) for table in tables for name in table.name)
 
 
 def _add_step(only: OnlyIn, step: int) -> None:

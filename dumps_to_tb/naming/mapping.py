@@ -19,7 +19,7 @@ _TENSOR = re.compile(r"(.+\.(?:forward|backward)(?:\.\d+)?)\.((?:input|output|pa
 _FORM = "Write a line `name in A: name in B` for each, such as `encoder.blocks: decoder.layers`."
 
 
-@dataclass
+@dataclass(eq=False)
 class Mapping:
     anywhere: dict[str, str] = field(default_factory=dict)
     """Runs of dotted words, wherever they stand in an entry's name."""
@@ -44,6 +44,14 @@ class Mapping:
             else:
                 mapping.anywhere[_name(path, "a key", key)] = _name(path, key, value)
         return mapping
+
+    def __bool__(self) -> bool:
+        return bool(self.anywhere or self.by_class or self.tensors)
+
+    def without_classes(self) -> Mapping:
+        """For a monitored run, whose names do not say what class a module has."""
+        flat = {old: new for rules in self.by_class.values() for old, new in rules.items()}
+        return Mapping(flat | self.anywhere)
 
     @cached_property
     def _pattern(self) -> re.Pattern[str]:

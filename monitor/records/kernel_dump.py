@@ -102,7 +102,7 @@ def _table(path: Path, damage: list[str]) -> Iterator[list[str]]:
 def _files(directory: Path, damage: list[str]) -> Iterator[KernelTensor]:
     long_names = {row[0]: row[1] for row in _table(directory / "mapping.csv", damage) if len(row) > 1}
     for name in os.listdir(directory):
-        if found := _TENSOR_FILE.fullmatch(long_names.get(name, name)):
+        if (found := _TENSOR_FILE.fullmatch(long_names.get(name, name))) and not (directory / name).is_symlink():
             place = (int(found["time"]), found["kind"], found["name"], found["side"], int(found["slot"]))
             yield KernelTensor(*place, found["dtype"] or "", directory / name, {})
 
