@@ -30,7 +30,7 @@ _STEPS_FOR_NAMES = 2
 _NO_ROWS = np.zeros(0, np.int64)
 _PORT_REASONS = {
     "updated vectors, and gradients near zero": "between frameworks, rounding decides them",
-    f"differences below {AFTER_UPDATES:g} from the first update on": "the optimizers differ so; --rtol sets a fixed bound",
+    f"differences below {AFTER_UPDATES:g} from the first update on": "the optimizers differ; --rtol sets a bound",
 }
 
 

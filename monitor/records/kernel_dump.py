@@ -10,6 +10,7 @@ from __future__ import annotations
 import csv
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -27,8 +28,12 @@ _TENSOR_FILE = re.compile(
 _COLUMNS = {"Max Value": "Max", "Min Value": "Min", "Avg Value": "Mean", "L2Norm Value": "Norm"}
 _NOT_KERNELS = ("Parameter", "ValueNode")
 """Weights and constants, which each kernel that uses them lists again."""
-_IR_NAME = re.compile(r"\s*# Fullname with scope: \((.*)\)")
+_IR_NAME = re.compile(r"\s*# Fullname with scope: \((.*)-op(\d{1,9})\)")
+_NUMBERED = re.compile(r"(.*)-op(\d{1,9})")
 _IR_LINE = re.compile(r"\s*# In file (.*?):(\d{1,9})(~\d+)?(?:, [\d~]+)?/(.*)/")
+
+Lines = list[tuple[str, str, str]]
+"""The file, number and text of source lines, innermost first."""
 
 
 class KernelTensor(NamedTuple):
@@ -48,8 +53,7 @@ class Kernel:
     kind: str
     name: str
     """With its scope, such as `Default/fc-Dense/MatMul-op0`. Without the graph's files, `_` stands for each `/`."""
-    lines: Sequence[tuple[str, str, str]]
-    """The file, number and text of the source lines that made it, innermost first."""
+    lines: Lines
     tensors: dict[tuple[str, int], KernelTensor] = field(default_factory=dict)
     ended_at: int = 0
 
@@ -70,14 +74,15 @@ def read_kernels(directories: Sequence[Path], damage: list[str]) -> list[Kernel]
     """In the order in which they ran. `damage` gets a sentence for each file that is read only in part."""
     kernels: list[Kernel] = []
     for directory in directories:
-        files, sources = list(_files(directory, damage)), _sources(directory)
+        tensors = list(_files(directory, damage)) or list(_rows(directory, damage))
+        sources = _sources(directory, {tensor.name for tensor in tensors})
         latest: dict[str, Kernel] = {}
-        for tensor in sorted(files or _rows(directory, damage), key=lambda one: (one.time, one.side, one.slot)):
+        for tensor in sorted(tensors, key=lambda one: (one.time, one.side, one.slot)):
             if tensor.kind in _NOT_KERNELS:
                 continue
             kernel, key = latest.get(tensor.name), (tensor.side, tensor.slot)
             if kernel is None or key in kernel.tensors:  # it ran again
-                name, lines = sources.get(tensor.name.replace("/", "_"), (tensor.name, ()))
+                name, lines = sources.get(tensor.name, (tensor.name, []))
                 kernels.append(kernel := Kernel(tensor.kind, name, lines))
                 latest[tensor.name] = kernel
             kernel.tensors[key], kernel.ended_at = tensor, tensor.time
@@ -136,18 +141,26 @@ def _numbers(row: dict[str, str]) -> dict[str, Any]:
     return numbers | ({"nans": nans, "infs": infs} if nans or infs else {}) | ({"md5": checksum} if checksum else {})
 
 
-def _sources(directory: Path) -> dict[str, tuple[str, list[tuple[str, str, str]]]]:
-    """Each kernel's full name and lines, by its name in a file's, from the graph's text."""
-    graph = directory.parent
-    sources: dict[str, tuple[str, list[tuple[str, str, str]]]] = {}
-    lines: list[tuple[str, str, str]] = []
-    path = graph.parent.parent / "graphs" / f"ms_output_trace_code_graph_{graph.name}.ir"
+def _sources(directory: Path, names: set[str]) -> dict[str, tuple[str, Lines]]:
+    """The full name and the lines of each kernel, from the graph's text, which numbers the kernels of a scope anew."""
+    in_text: dict[str, dict[int, tuple[str, Lines]]] = defaultdict(dict)
+    lines: Lines = []
+    path = directory.parent.parent.parent / "graphs" / f"ms_output_trace_code_graph_{directory.parent.name}.ir"
     if path.is_file():
         with suppress(OSError), path.open(encoding="utf-8", errors="replace") as file:
             for text in file:
                 if name := _IR_NAME.match(text):
-                    sources[name[1].replace("/", "_")] = name[1], (lines := [])
+                    in_text[name[1].replace("/", "_")][int(name[2])] = name[1], (lines := [])
                 elif (line := _IR_LINE.match(text)) and not line[4].lstrip().startswith("def "):
                     place = (line[1], line[2], line[4].strip())
                     lines[:0] = [] if place in lines[:1] else [place]
+    in_files: dict[str, dict[int, str]] = defaultdict(dict)
+    for found in filter(None, map(_NUMBERED.fullmatch, names)):
+        in_files[found[1].replace("/", "_")][int(found[2])] = found[0]
+    sources = {}
+    for scope in in_files.keys() & in_text.keys():
+        known = [in_text[scope][number] for number in sorted(in_text[scope])]
+        for position, number in enumerate(sorted(in_files[scope])):
+            full, lines = known[position] if len(known) == len(in_files[scope]) else (known[0][0], [])
+            sources[in_files[scope][number]] = f"{full}-op{number}", lines
     return sources
