@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +15,7 @@ from mindspore import Parameter, Tensor
 from monitor.dumping.checksums import checksum_of
 from monitor.dumping.values import NO_STATISTICS, statistics_text, tensor_head, typed
 from monitor.mindspore.arrays import dtype_name, host_view, on_host, to_numpy, widen_bfloat16
+from monitor.recording.host_meter import worker_for
 from monitor.recording.readings import Reading, Ready
 from monitor.records.kinds import TENSOR_OPS
 from monitor.records.tensor_file import StoredTensor
@@ -42,11 +42,6 @@ class HostTensor:
     parameter: str | None = None
 
 
-@cache
-def _summary_worker(element_type: str) -> int:
-    return cpu.summary_worker(element_type).address
-
-
 def measure(array: Any, dtype: str = "") -> Reading:
     """For an array that is not empty."""
     shape = array.shape
@@ -55,7 +50,7 @@ def measure(array: Any, dtype: str = "") -> Reading:
     if array.dtype.name not in cpu.ELEMENT_TYPES or not array.dtype.isnative:
         array = array.astype(np.float64)
     array, row = np.ascontiguousarray(array), np.empty((1, len(TENSOR_OPS)))
-    cpu.summarise(_summary_worker(array.dtype.name), 0, 1, array.ctypes.data, array.size, 0.0, 1.0, row.ctypes.data)
+    cpu.summarise(worker_for(array.dtype.name), 0, 1, array.ctypes.data, array.size, 0.0, 1.0, row.ctypes.data)
     return Reading(Ready(row), 0, shape, dtype)
 
 
