@@ -6,7 +6,7 @@ import hashlib
 import importlib
 import time
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -71,9 +71,11 @@ class Session:
         if setup.groups["pipeline"] is None or adapter.size_of(setup.groups["pipeline"]) > 1:
             self._recorder.pipeline_stage = self._process.parallel.get("pipeline")
         self._recorder.is_distributed = self._process.world_size > 1
+        self._attachment: Any = None
+        setup.extensions.deliver = weakref.WeakMethod(self.deliver)
         self._join_agreement(setup.settings)
         self._open_launch(first_step, state)
-        self._attachment: Any = adapter.Attachment(self._recorder, self._parts, setup.main_grad, self._reload)
+        self._attachment = adapter.Attachment(self._recorder, self._parts, setup.main_grad, self._reload)
         close_at_exit(self)
 
     def log(self, scalars: Mapping[str, Any]) -> None:
@@ -89,6 +91,12 @@ class Session:
     def next_step(self) -> int:
         self._settle()
         return self._recorder.next_step
+
+    def deliver(self, callback: Callable[[], object]) -> None:
+        if attachment := self._attachment:
+            attachment.deliver(callback)
+        else:
+            callback()
 
     def measure(self, name: str, tensor: Any, ranks: Sequence[int]) -> None:
         if self._attachment and (not ranks or self._process.rank in ranks):

@@ -4,6 +4,7 @@ import random
 
 import torch
 
+from .answers import is_right as is_right
 from .faults import FAULTS
 from .healthy import HEALTHY
 
@@ -20,10 +21,3 @@ def build(scenario, model, seed):
     prepare, _, steps = FAULTS[scenario]
     answer = prepare(job, random.randint(25, 120))
     return job, answer.step + steps, answer
-
-
-def is_right(answer, incidents):
-    """No incident for a healthy job. For a fault just one: in the right place and, if sudden, at the exact step."""
-    if answer is None or len(incidents) != 1:
-        return answer is None and not incidents
-    return answer.placed(incidents[0]) and (incidents[0].step == answer.step or not answer.sudden)

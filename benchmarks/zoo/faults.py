@@ -1,28 +1,14 @@
 """Each fault breaks a job by a mechanism seen in practice, and says what the first incident should be."""
 
 import copy
-from dataclasses import dataclass
 
 import torch
 from torch import nn
 
 from . import models as m
+from .answers import Answer
 
 FAULTS = {}
-
-
-@dataclass(frozen=True)
-class Answer:
-    step: int
-    """When the mechanism starts."""
-    phases: tuple[str, ...]
-    places: tuple[str, ...] = ("",)
-    """The incident's name must start with one of these."""
-    sudden: bool = True
-    """Whether the step must be exact."""
-
-    def placed(self, incident):
-        return incident.phase in self.phases and incident.name.startswith(self.places)
 
 
 def fault(*models, steps=40):

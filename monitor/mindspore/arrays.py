@@ -12,7 +12,7 @@ from typing import Any
 import mindspore as ms
 import numpy as np
 from mindspore import Tensor
-from mindspore.common.api import _pynative_executor as executor
+from mindspore.graph.api import _pynative_executor as executor
 
 wait = executor.sync
 """Until every operator that was called has run. It raises what one of them raised, which is the user's to see."""

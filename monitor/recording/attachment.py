@@ -37,6 +37,10 @@ class BaseAttachment:
     def settle(self) -> None:
         """Returns once we have heard of all that the user has called."""
 
+    def deliver(self, callback: Callable[[], object]) -> None:
+        """Runs a callback of the user's, where it cannot hang."""
+        callback()
+
     def _remove_probes(self) -> None:
         raise NotImplementedError
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Literal
 
 from monitor.config import Settings
@@ -38,6 +39,8 @@ class Extensions:
     callbacks: list[IncidentCallback] = field(default_factory=list)
     rules: list[RuleFunction] = field(default_factory=list)
     journal: Journal = field(default_factory=Journal)
+    deliver: Callable[[], Callable[[Callable[[], object]], None] | None] = field(default=lambda: None)
+    """A weak reference to what runs the callbacks."""
 
 
 def _chooses(choice: Sequence[str], finding: Finding) -> bool:
@@ -141,7 +144,8 @@ class Responder:
             (logger.error if incident.severity == "error" else logger.warning)("%s%s", incident, done)
             for callback in self._extensions.callbacks:
                 try:
-                    callback(incident)
+                    deliver = self._extensions.deliver()
+                    deliver(partial(callback, incident)) if deliver else callback(incident)
                 except Exception as error:
                     logger.warning("An on_incident callback raised %r; training goes on.", error)
 

@@ -2,4 +2,17 @@
 
 import importlib.util
 
+import pytest
+
 collect_ignore_glob = [] if importlib.util.find_spec("mindspore") else ["*"]
+
+
+@pytest.fixture(params=["cpu", "device"])
+def path(request, monkeypatch):
+    """`device` sends CPU tensors down the path of Ascend's."""
+    if request.param == "device":
+        from monitor.mindspore import arrays
+
+        monkeypatch.setattr(arrays, "on_host", lambda tensor: False)
+        monkeypatch.setattr(arrays, "device_target", lambda: "Ascend")
+    return request.param

@@ -1,10 +1,13 @@
 """Expected values in float64 NumPy, with no code of the product's."""
 
 import numpy as np
-import torch
 
 
 def as_float64(tensor):
+    if isinstance(tensor, np.ndarray):
+        return tensor.astype(np.float64)
+    import torch  # MindSpore's tests have none, and give arrays
+
     tensor = tensor.detach().cpu()
     if tensor.layout is not torch.strided:
         tensor = tensor.to_dense()
@@ -29,7 +32,7 @@ def summary(tensor, eps=1e-8):
 
 def assert_describes(row, tensor, rtol=1e-5):
     expected = summary(tensor)
-    rms = expected["norm"] / np.sqrt(tensor.numel())
+    rms = expected["norm"] / np.sqrt(np.prod(tensor.shape))
     for op, value in expected.items():
         atol = rtol * rms if op == "mean" and np.isfinite(rms) else 0
         np.testing.assert_allclose(row[op], value, rtol=rtol, atol=atol, err_msg=f"{op} of {dict(row)}")

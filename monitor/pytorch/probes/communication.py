@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import sys
 import traceback
 from collections import Counter
@@ -14,7 +13,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from monitor.messages import logger
 from monitor.pytorch import collectives
 from monitor.pytorch.backward import in_backward
 from monitor.pytorch.collectives import Transfer
@@ -22,6 +20,7 @@ from monitor.pytorch.measure import readable
 from monitor.pytorch.nested import numbered
 from monitor.pytorch.probe import Context, Probe, add_row
 from monitor.pytorch.process import is_distributed
+from monitor.recording.collective_sites import CollectiveSites
 from monitor.recording.readings import Origin
 
 _LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[2]))
@@ -44,14 +43,13 @@ class Communication(Probe):
         self._calls: Counter[str] = Counter()
         self._starting: dict[Transfer, _Open] = {}
         self._open: list[_Open] = []
-        self._logged: set[str] = set()
+        self._sites = CollectiveSites(self._options, _LIBRARIES[0])
         self.before, self.issued, self.waited = map(self.hook, (self._before, self._issued, self._waited))
 
     def wanted(self) -> bool:
         return self._options.enable and is_distributed()
 
     def attach(self) -> None:
-        self._patterns = list(map(re.compile, self._options.cc_codeline))
         collectives.listen(self)
 
     def detach(self) -> None:
@@ -71,7 +69,9 @@ class Communication(Probe):
         self._starting.clear()
 
     def _before(self, transfer: Transfer) -> None:
-        if not self.recorder.active or self.part in self.recorder.switched_off or not self._is_chosen(transfer):
+        if not self.recorder.active or self.part in self.recorder.switched_off:
+            return
+        if not self._sites.is_chosen(transfer.function):
             return
         self._finish_those_of_cpp(backward_ended=False)
         origin = Origin(0, call=self._calls[transfer.function])
@@ -107,18 +107,6 @@ class Communication(Probe):
         for own_name, tensor in zip(numbered(name, len(tensors)), tensors, strict=True):
             if readable(tensor):  # FSDP may have freed it
                 add_row(self.recorder.frame, "cc", self.context.read(origin, own_name, tensor))
-
-    def _is_chosen(self, transfer: Transfer) -> bool:
-        if not (self._patterns or self._options.cc_log_only):
-            return True
-        frames = [f"{frame.f_code.co_filename}[{line}]" for frame, line in traceback.walk_stack(sys._getframe())]
-        if not self._options.cc_log_only:
-            return any(pattern.search(frame) for pattern in self._patterns for frame in frames)
-        site = f"{transfer.function} at {next((one for one in frames if not one.startswith(_LIBRARIES)), 'C++')}"
-        if site not in self._logged:
-            self._logged.add(site)
-            logger.info("The job calls %s.", site)
-        return False
 
 
 def _is_called_from_python() -> bool:
