@@ -4,7 +4,9 @@ A job works in its current directory. It says how far it is by lines in the file
 `wait_for`. Step n of every job sees the same batch, so any two jobs can be compared bit for bit.
 """
 
+import atexit
 import ctypes
+import gc
 import hashlib
 import itertools
 import json
@@ -105,8 +107,8 @@ def terminated(how):
         signal.signal(signal.SIGTERM, leave if how == "exit" else save_and_die)
     job.run(5).monitor.flush()
     mark("safe", job.next)
-    while True:
-        job.run()
+    job.run(3).model[0].weight.register_hook(lambda _: wait_for("a signal"))
+    job.run()
 
 
 def limit_file_size(size):
@@ -159,7 +161,6 @@ def pausing(lr=0.01, name="go", **config):
 
 def stalling(recovers):
     """Opening a pipe that nobody reads blocks in the kernel, as a call to a dead file server does."""
-    writer.STALL_SECONDS = 0.3
     os.mkfifo("pipe")
     job = Training().monitored(feature_interval=1000)
     job.run(10).monitor.flush()
@@ -169,10 +170,10 @@ def stalling(recovers):
         os.close(os.open("pipe", os.O_WRONLY))
         return file_open(path, *args, **options)
 
-    Path.open = stalled_open
-    job.monitor.log(extra=1.0)
+    Path.open, writer.STALL_SECONDS = stalled_open, 0.5
     job.monitor.adhoc_check(torch.ones(1), "opens", "a_file")
-    job.run(150).monitor.flush()
+    job.run().monitor.flush()
+    job.run(149).monitor.flush()
     if recovers:
         writer.STALL_SECONDS = 1e9
         os.open("pipe", os.O_RDONLY | os.O_NONBLOCK)
@@ -229,6 +230,7 @@ def serve():
         Training().monitored(output_dir=directory).run(2).monitor.close()
         debugger = PrecisionDebugger(dump_path=directory)
         debugger.start(), Training().run(), debugger.close()
+    gc.freeze()
     for line in sys.stdin:
         request = json.loads(line)
         if "poll" in request:
@@ -264,5 +266,9 @@ if __name__ == "__main__":
     log = os.open(request["marks"] + ".log", os.O_WRONLY | os.O_CREAT)
     os.dup2(log, 1), os.dup2(log, 2)
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.alarm(900)  # for a job whose test was killed
     run = lambda: globals()[request["job"]](**request["options"])  # noqa: E731
     on_a_small_disk(run) if request["options"].get("is_real") else run()
+    if request["job"] != "stalling":  # unloading torch costs more than the job
+        atexit._run_exitfuncs()
+        os._exit(0)

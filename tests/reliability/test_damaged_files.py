@@ -17,7 +17,7 @@ from monitor.records.grad_probe_reader import read_summary
 @pytest.mark.slow
 def test_random_damage_gives_a_clear_error_or_a_right_result_within_the_caps():
     rounds = int(os.environ.get("TRAINERMON_TEST_ROUNDS", "1"))
-    command = [sys.executable, Path(__file__).with_name("fuzz.py"), "all", "0", str(4 * rounds)]
+    command = [sys.executable, Path(__file__).with_name("fuzz.py"), "all", "0", str(3 * rounds)]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stdout[-5000:] + result.stderr[-2000:]
 

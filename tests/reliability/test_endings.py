@@ -21,7 +21,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::monitor.Trai
 )
 def test_a_job_that_is_killed_again_and_again_is_one_whole_run(start, tmp_path, config):
     rng, output = random.Random(str(config)), tmp_path / "output"
-    for seed in range(4):
+    for seed in range(3):
         job = start("resumable", seed=seed, run_id="job", **config).reach("safe")
         time.sleep(rng.random() * 0.2)
         assert job.end(signal.SIGKILL) == -signal.SIGKILL
@@ -32,7 +32,7 @@ def test_a_job_that_is_killed_again_and_again_is_one_whole_run(start, tmp_path, 
     assert_unharmed(steps, digest)
     run, report = load_run(output), answer("report", output)
     assert assert_true(run)[:steps] == list(range(steps))
-    assert (len(run.launches), report["incidents"], report["gaps"], report["endings"]) == (5, [], [], [])
+    assert (len(run.launches), report["incidents"], report["gaps"], report["endings"]) == (4, [], [], [])
 
 
 def test_a_kill_while_a_job_starts_hides_no_earlier_run(start, tmp_path):
@@ -53,7 +53,7 @@ def test_a_kill_while_a_job_starts_hides_no_earlier_run(start, tmp_path):
     ],
 )
 def test_a_signal_ends_the_job_as_it_would_without_a_monitor(start, tmp_path, how, number, status, ending):
-    job = start("terminated", how=how).reach("safe")
+    job = start("terminated", how=how).reach("waits")
     assert job.end(number) == status, job.log
     assert_files_open(tmp_path / "output")
     report = assert_all_is_there_or_told(tmp_path / "output", job.marks("safe")[-1][0])

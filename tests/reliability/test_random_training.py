@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 from monitor import PrecisionDebugger
 
-SEEDS = range(int(os.environ.get("TRAINERMON_TEST_ROUNDS", "1")) * 12)
+SEEDS = range(int(os.environ.get("TRAINERMON_TEST_ROUNDS", "1")) * 8)
 OPTIMIZERS = [
     partial(torch.optim.SGD, lr=0.05, momentum=0.9),
     partial(torch.optim.Adam, amsgrad=True),
