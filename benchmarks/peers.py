@@ -56,6 +56,8 @@ def time_models(names, pythons, scratch, length, targets):
             print(f"Timing {name}", file=sys.stderr)
             chosen = [tool for tool in tools if tool in workers or tool not in ("msprobe", "wandb")]
             found[name] = take_turns(name, {t: workers.get(t, workers["ours"]) for t in chosen}, length * seconds)
+            plain, results = found[name]
+            print({tool: round(1 + one.added / plain, 3) for tool, one in results.items()}, file=sys.stderr)
     print_times(found)
     targets += time_targets({name: results for name, (_, results) in found.items()}, found)
 
