@@ -16,14 +16,16 @@ from comparison.worker import Worker
 
 COMPARED = ("plain", "ours", "ours, same", "msprobe", "wandb", "SummaryWriter")
 MODELS = {
-    "gpt2": (170, COMPARED),
-    "gpt2-bf16": (60, COMPARED),
-    "conv": (70, (*COMPARED, "ours, 2%")),
-    "tiny": (40, (*COMPARED, "ours, activations", "sum()", "ours, 25%")),
-    "tiny-x10": (25, ("plain", "ours")),
+    "gpt2": (150, COMPARED),
+    "gpt2-bf16": (50, COMPARED),
+    "conv": (50, (*COMPARED, "ours, 2%")),
+    "tiny": (35, (*COMPARED, "ours, activations", "sum()", "ours, 25%")),
+    "tiny-x10": (20, ("plain", "ours")),
 }
 """The seconds that each gets, and its tools."""
-PARTS = (*MODELS, "memory", "reading")
+PARTS = (*MODELS, "memory", "reading", "long")
+LONG_STEPS, LONG_SECONDS = 100_000, 400
+"""The long run ends with whichever comes first."""
 TITLES = {
     "ours": "TrainerMon, no config",
     "ours, same": "TrainerMon, msprobe's statistics",
@@ -110,28 +112,30 @@ def time_targets(results, found):
         )
 
 
-def measure_memory(pythons, scratch, length, targets):
-    """Nothing here is timed by the clock, so the long run goes on beside the rest."""
-    steps = max(round(10_000 * min(length, 1)), 10) * 10
-    with Worker(sys.executable, scratch, OMP_NUM_THREADS="1") as long_run:
-        long_run.send("long_run", steps)
-        peaks = {}
-        for tool, python in ({"plain": sys.executable, "SummaryWriter": sys.executable} | pythons).items():
-            # With a fixed threshold, glibc returns each large tensor's memory, and the peak no longer varies by chance.
-            with Worker(python, scratch, OMP_NUM_THREADS="1", MALLOC_MMAP_THRESHOLD_="131072") as worker:
-                peaks[tool] = worker.ask("peak", "gpt2", tool, 5)
-        (_, start), (early, tenth), *_, (late, end) = long_run.answer()
+def measure_peaks(pythons, scratch, targets):
+    peaks = {}
+    for tool, python in ({"plain": sys.executable, "SummaryWriter": sys.executable} | pythons).items():
+        # With a fixed threshold, glibc returns each large tensor's memory, and the peak no longer varies by chance.
+        with Worker(python, scratch, OMP_NUM_THREADS="1", MALLOC_MMAP_THRESHOLD_="131072") as worker:
+            peaks[tool] = worker.ask("peak", "gpt2", tool, 4 if tool == "ours" else 2)  # our fourth has features
     beyond = {tool: peak - libraries for tool, (peak, libraries) in peaks.items()}
     rows = [
         [TITLES[tool], f"{peaks[tool][1] / 2**20:.0f}", f"{own / 2**20:.0f}", f"{own / beyond['plain']:.3f}"]
         for tool, own in beyond.items()
     ]
     table(["GPT-2", "Libraries, MiB", "Peak beyond them, MiB", "/ plain"], rows)
-    targets += [
-        ("Peak memory beyond the libraries' / plain", "1.05", f"{beyond['ours'] / beyond['plain']:.3f}"),
-        (f"Memory gained from step {steps // 10:,} to {steps:,}", "flat", f"{(late - early) / 2**20:.1f} MiB"),
-        ("Ten times the steps: CPU time of a monitored job", 10, f"{(end - start) / (tenth - start):.1f}"),
-    ]
+    targets.append(("Peak memory beyond the libraries' / plain", "1.05", f"{beyond['ours'] / beyond['plain']:.3f}"))
+
+
+def long_run_targets(marks):
+    (_, _, start), (early_step, early, tenth), (last_step, late, end) = (
+        marks[0],
+        marks[max(len(marks) // 10, 1)],
+        marks[-1],
+    )
+    yield f"Memory gained from step {early_step:,} to {last_step:,}", "flat", f"{(late - early) / 2**20:.1f} MiB"
+    growth = (end - start) / (tenth - start) * 10 * early_step / last_step
+    yield "Ten times the steps: CPU time of a monitored job", 10, f"{growth:.1f}"
 
 
 def measure_reading(python, scratch, length, targets):
@@ -146,7 +150,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument(
-        "--length", type=float, default=1.0, help="multiplies the time of each part; 1 takes 12 minutes"
+        "--length", type=float, default=1.0, help="multiplies the time of each part; 1 takes 14 minutes"
     )
     parser.add_argument("--environments", default=DEFAULT_ROOT, help="where the peers are installed")
     parser.add_argument("--no-peers", action="store_true", help="install and run neither msprobe nor wandb")
@@ -154,13 +158,18 @@ def main():
     peers = () if options.no_peers else ("msprobe", "wandb", "msprobe-8")
     pythons = {"ours": sys.executable} | {p: python for p in peers if (python := python_of(p, options.environments))}
     converter, targets = pythons.pop("msprobe-8", None), []
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
         if models := [name for name in MODELS if name in options.only]:
             time_models(models, pythons, scratch, options.length, targets)
+        if "long" in options.only:  # on one core, beside the parts that need only the other
+            long_run = stack.enter_context(Worker(sys.executable, scratch, OMP_NUM_THREADS="1"))
+            long_run.send("long_run", LONG_STEPS, LONG_SECONDS * options.length)
         if "memory" in options.only:
-            measure_memory(pythons, scratch, options.length, targets)
+            measure_peaks(pythons, scratch, targets)
         if "reading" in options.only:
             measure_reading(converter, scratch, options.length, targets)
+        if "long" in options.only:
+            targets += long_run_targets(long_run.answer())
     table(["What", "Target", "Measured"], targets)
 
 

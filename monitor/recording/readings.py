@@ -131,7 +131,7 @@ class Block(NamedTuple):
         return many(Row, self.origins, self.names, readings, details)
 
 
-one: Callable[[type[Tuple], tuple[Any, ...]], Tuple] = tuple.__new__  # type: ignore[assignment]
+one: Callable[[type[Tuple], tuple[Any, ...]], Tuple] = tuple.__new__
 """A named tuple from all its fields, without a Python call."""
 
 
