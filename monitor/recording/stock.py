@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
@@ -14,6 +15,9 @@ from monitor.records.csv_thinning import DRAFT
 from monitor.records.description import Description, description_paths, read_description
 from monitor.records.incidents import Incident, read_verdict
 from monitor.records.layout import CsvName, rank_directories
+
+_QUIET_SECONDS = 3600
+"""After this long without a write a launch has ended, whatever the file server's clock says of its last files."""
 
 
 @dataclass
@@ -53,7 +57,8 @@ class Stocktaker:
             files = dict(_files(directory))
             stock.size += sum(status.st_size for status in files.values())
             rows = {path: name for path in files if path.parent == directory and (name := CsvName.parse(path.name))}
-            is_in_use = directory != self._directory and any(files[path].st_mtime > own.started_at for path in rows)
+            since = max(own.started_at, time.time() - _QUIET_SECONDS)
+            is_in_use = directory != self._directory and any(files[path].st_mtime > since for path in rows)
             if not is_in_use and all(run == own.run_id for run, _ in launches[directory]):
                 (directory / DRAFT).unlink(missing_ok=True)  # from a job that was killed
                 stock.spans += _spans(directory, rows)
