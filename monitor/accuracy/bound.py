@@ -16,6 +16,7 @@ TYPICAL_DEVIATIONS = 2
 _LARGEST_SCORE = (8 * DEVIATIONS) ** 2
 _FURTHEST = 1e17
 """Sums of its square fit float32."""
+_UNLUCKY_SHARE = 0.02
 _BLOCK = 2**15
 
 
@@ -66,6 +67,8 @@ class Bound:
             squares += np.where(is_nan, 1, distance) ** 2
             if self._samples > 1:
                 np.maximum(allowed, 1 + DEVIATIONS * np.sqrt(squares / self._samples), out=allowed)
+        if self._samples > 1 and self._format.digits >= SINGLE.digits:
+            self._pool()
         self.excess = self._excess(self._error)
 
     def around(self, other: np.ndarray) -> float:
@@ -92,6 +95,15 @@ class Bound:
         """The element that is furthest outside, and the error that it was allowed."""
         at = int(np.argmax(self._error / self._allowed))
         return at, float(self._allowed[at] * self._spacing(self._expected[at : at + 1])[0])
+
+    def _pool(self) -> None:
+        """By chance, a few elements hardly move in the first samples. They get the tensor's median deviation."""
+        few = np.flatnonzero(self._error > self._allowed)
+        if 0 < few.size <= _UNLUCKY_SHARE * self._error.size:
+            some = slice(None, None, self._error.size // _BLOCK + 1)
+            usual = np.median(np.sqrt(self._squares[some] / self._samples) * self._spacing(self._expected[some]))
+            pooled = np.minimum(DEVIATIONS * usual / self._spacing(self._expected[few]), _FURTHEST)
+            self._allowed[few] = np.maximum(self._allowed[few], pooled)
 
     def _variance(self, squares: np.ndarray) -> np.ndarray:
         return 0.25 + squares / max(self._samples, 1)

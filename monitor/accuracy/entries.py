@@ -128,7 +128,8 @@ class _Decoder:
 
 
 def _other(described: dict[str, Any]) -> Any:
-    kind, value = described["type"].rpartition(".")[2], described.get("value", described.get("format"))
+    kind = described["type"].rpartition(".")[2]
+    value: Any = described.get("value", described.get("format"))
     if kind in ("dtype", "device", "layout", "memory_format"):
         return Symbol(kind, str(value).rpartition(".")[2].lower())
     if kind == "ellipsis":

@@ -93,11 +93,12 @@ def fusion_attention(
 
     layout = input_layout.upper()
     if layout == "TND":
+        q, k, v = (one.transpose(0, 1)[None] for one in (query, key, value))
         spans = zip(_spans(actual_seq_qlen), _spans(actual_seq_kvlen), strict=True)
         parts = [
-            attend(*(one.transpose(0, 1)[None] for one in (query[q], key[k], value[k])), prefix and prefix[at : at + 1])
-            for at, (q, k) in enumerate(spans)
-            if q.stop > q.start
+            attend(q[:, :, rows], k[:, :, columns], v[:, :, columns], prefix and prefix[at : at + 1])
+            for at, (rows, columns) in enumerate(spans)
+            if rows.stop > rows.start
         ]
         return torch.cat(parts, 2)[0].transpose(0, 1)
     if layout not in ("BSH", "SBH", "BSND", "BNSD"):

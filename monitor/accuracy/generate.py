@@ -28,7 +28,7 @@ def with_inputs(call: Call, seed: int) -> Call:
         if takes_classes and not value.is_inexact and low is not None and low < 0:
             values = np.where(values < 0, low, values).astype(values.dtype)  # the only negative class is ignored
         if "grouped_mm" in call.label and not value.is_inexact and value.size:  # where each group ends
-            values = np.append(np.sort(values)[:-1], value.statistics.high).astype(values.dtype)
+            values = np.append(np.sort(values)[:-1], value.statistics.high or 0).astype(values.dtype)
         return replace(value, values=values)
 
     args, kwargs = mapped((call.args, call.kwargs), filled)

@@ -140,6 +140,9 @@ def _bounded(output: Output, actual: np.ndarray, expected: np.ndarray, bound: Bo
         )
     else:
         message = f"Together its elements are {excess:.1f} times as far off as rounding explains."
+    scale, rms, rmse = (output.measures.get(key, 0) for key in ("scale", "rms", "rmse"))
+    if actual.size > 8 and 0 < 0.9 * rmse < abs(scale - 1) * rms:
+        message += f" As a whole it is {scale:.5g} times the reference."
     return replace(output, status="error" if excess > error_excess(output.dtype) else "warning", message=message)
 
 
@@ -187,4 +190,4 @@ def _is_nearer(recorded: Array, lookalike: Lookalike, index: int, expected: np.n
         slack = FORMATS[recorded.dtype].spacing(expected) / 2 + lookalike.resolution.ravel()
         misses = np.abs(actual - widened(lookalike.results[index])) > slack
         wins = (np.abs(actual - expected) > slack) & ~misses
-    return np.count_nonzero(wins) >= 2 + 10 * np.count_nonzero(misses)
+    return bool(np.count_nonzero(wins) >= 2 + 10 * np.count_nonzero(misses))

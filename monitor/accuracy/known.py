@@ -55,7 +55,8 @@ _REDUCING = words(
     """sum nansum mean nanmean prod var std var_mean std_mean norm vector_norm matrix_norm dist amax amin aminmax all
     any count_nonzero logsumexp cumsum cumprod logcumsumexp diff trace quantile renorm cov corrcoef trapezoid cdist
     pdist matmul mm bmm mv dot vdot vecdot inner outer ger kron cross addmm addmv addr addbmm baddbmm einsum tensordot
-    multi_dot matrix_power matrix_exp inv inverse det logdet slogdet solve solve_triangular cholesky fft ifft rfft irfft
+    multi_dot svdvals matrix_power matrix_exp inv inverse det logdet slogdet solve solve_triangular cholesky fft ifft
+    rfft irfft
     fft2 ifft2 rfft2 irfft2 fftn ifftn rfftn irfftn fftshift ifftshift stft linalg_vector_norm"""
 )
 LAYERS = words(
@@ -70,7 +71,8 @@ LAYERS = words(
     rnn_tanh_cell rnn_relu_cell cosine_similarity pairwise_distance cross_entropy nll_loss nll_loss_forward mse_loss
     l1_loss smooth_l1_loss huber_loss kl_div binary_cross_entropy binary_cross_entropy_with_logits poisson_nll_loss
     gaussian_nll_loss cosine_embedding_loss margin_ranking_loss hinge_embedding_loss soft_margin_loss
-    multilabel_soft_margin_loss triplet_margin_loss grouped_mm _grouped_mm _fused_adam _fused_adamw _fused_sgd
+    multilabel_soft_margin_loss triplet_margin_loss ctc_loss
+    grouped_mm _grouped_mm _fused_adam _fused_adamw _fused_sgd
     gelu_backward silu_backward tanh_backward sigmoid_backward threshold_backward _softmax_backward_data
     _log_softmax_backward_data"""
 )

@@ -41,6 +41,7 @@ def measures(actual: np.ndarray, expected: np.ndarray, dtype: str) -> dict[str, 
         found |= {name: share(name, "usual") for name in ("mean_relative", "relative_errors")}
         found |= dict.fromkeys(("small_value_errors", "absolute_errors"), share("small_value_errors", "small"))
         found |= {"rms": math.sqrt(share("expected")), "rmse": math.sqrt(share("error")), "balance": abs(share("sign"))}
+        found["scale"] = sums["product"] / sums["expected"] if sums["expected"] else 1.0
         found["cosine"] = sums["product"] / lengths if lengths else float(not largest["max_error"])
     return found
 

@@ -76,7 +76,7 @@ def _transpose(input: Tensor, *axes: Any, **kwargs: Any) -> Tensor:
     """Two axes to swap, or all in their new order."""
     if len(axes) == 2 or not kwargs.keys().isdisjoint(("dim0", "dim1")):
         return input.transpose(*axes, **kwargs)
-    order = axes[0] if len(axes) == 1 else axes or next(iter(kwargs.values()), None)
+    order = axes[0] if len(axes) == 1 else axes or next(iter(kwargs.values()), ())
     return input.permute(order or list(reversed(range(input.dim()))))
 
 
@@ -121,8 +121,8 @@ def _classes(function: Function) -> Function:
 
 
 def _batch_norm(input: Tensor, running_mean: Tensor, running_var: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    running = (None if one is None else one.detach() for one in (running_mean, running_var))
-    return functional.batch_norm(input, *running, *args, **kwargs)
+    mean, variance = (None if one is None else one.detach() for one in (running_mean, running_var))
+    return functional.batch_norm(input, mean, variance, *args, **kwargs)
 
 
 # fmt: off

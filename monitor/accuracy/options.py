@@ -35,8 +35,8 @@ class Options:
     def wants(self, entry: str) -> bool:
         """A pattern names the API (`gelu`), with its prefix (`Functional.gelu`), or one call (`Functional.gelu.0`)."""
         name = EntryName.parse(entry)
-        spellings = (name.subject, name.subject.rpartition(".")[2], name.label, f"{name.label}.{name.number}")
-        spellings += (str(name.forward), str(name._replace(direction="backward")))
+        spellings = [name.subject, name.subject.rpartition(".")[2], name.label, f"{name.label}.{name.number}"]
+        spellings += [str(name.forward), str(name._replace(direction="backward"))]
 
         def among(patterns: tuple[str, ...]) -> bool:
             return any(fnmatchcase(spelling, pattern) for pattern in patterns for spelling in spellings)

@@ -76,7 +76,7 @@ class Rounding(KernelMode):
 
     def _size_inside(self, func: Any, kind: Kind, args: Any, kwargs: dict[str, Any]) -> float:
         """A kernel's own errors count as errors of that size in its operands and its results."""
-        is_plain = torch.Tag.pointwise in func.tags or kind is Kind.PRODUCT
+        is_plain = torch.Tag.pointwise in func.tags or kind is Kind.PRODUCT or "convolution" in kernels.name_of(func)
         result = () if is_plain else args[0] if func._schema.is_mutable else func(*args, **kwargs)
         sizes = [self._working * (_FUNCTION_ROUNDOFFS + math.sqrt(kernels.terms(func, args, result)) / 2)]
         if self._arithmetic.tf32 and kernels.multiplies_matrices(func):

@@ -93,9 +93,12 @@ class Run:
                 output.data.copy_(self._tensor(array))
 
     def gradients(
-        self, given: Sequence[Array | None], mode: AbstractContextManager[Any] = _NO_MODE
+        self, given: Sequence[Array | None], mode: AbstractContextManager[Any] = _NO_MODE, *, are_totals: bool = False
     ) -> list[Tensor | None]:
-        """That of each of the call's tensors, and then those that leave its last autograd node."""
+        """That of each of the call's tensors, and then those that leave its last autograd node.
+
+        With `are_totals`, a result that another is computed from was given that one's share too.
+        """
         pairs = [
             (output, self._tensor(gradient).to(output.dtype).reshape(output.shape))
             for output, gradient in zip(self.outputs, given, strict=False)
@@ -105,11 +108,13 @@ class Run:
             raise CannotCheck("The reference has no backward for the gradients that were recorded.")
         outputs, gradients = zip(*pairs, strict=True)
         last: list[Tensor | None] = []
-        hook = outputs[0].grad_fn.register_hook(lambda results, _: last.extend(mapped(results, _copied)))
+        hooks = [outputs[0].grad_fn.register_hook(lambda results, _: last.extend(mapped(results, _copied)))]
+        hooks += [output.register_hook(lambda _, total=total: total) for output, total in pairs if are_totals]
         wanted = [leaf for leaf in self.leaves if leaf.requires_grad]
         with self._plain_kernels(), mode:
             found = iter(torch.autograd.grad(outputs, wanted, gradients, retain_graph=True, allow_unused=True))
-        hook.remove()
+        for hook in hooks:
+            hook.remove()
         return [*(next(found) if leaf.requires_grad else None for leaf in self.leaves), *last]
 
     def node_order(self) -> list[int] | None:
@@ -124,12 +129,13 @@ class Run:
     @contextmanager
     def _plain_kernels(self) -> Iterator[None]:
         """oneDNN may be set to less precision, and it hides the steps of a recurrent layer."""
-        before = torch.backends.mkldnn.enabled
-        torch.backends.mkldnn.enabled = before and not self._setting.wide
+        onednn: Any = torch.backends.mkldnn
+        before = onednn.enabled
+        onednn.enabled = before and not self._setting.wide
         try:
             yield
         finally:
-            torch.backends.mkldnn.enabled = before
+            onednn.enabled = before
 
     def _argument(self, value: Any) -> Any:
         if isinstance(value, Symbol):

@@ -82,8 +82,9 @@ class Trials:
         def gradients_of(run: Run, mode: Mode) -> list[np.ndarray | None]:
             if from_recorded:
                 run.overwrite(list(leaves_in(self.call.outputs)))
-            return _arrays(run.gradients(given, mode))
+            return _arrays(run.gradients(given, mode, are_totals=are_totals))
 
+        are_totals = backward.order == "composite" and self._operator.is_native
         given, limits = given_by_output(self.call, backward), Limits(self._options.max_elements)
         if self._operator.family in known.CHOOSING:
             self.forward()
@@ -143,7 +144,7 @@ class Trials:
 
     def _in_storage(self, value: Any) -> Any:
         """A kernel may round a constant to its tensors' dtype, which moves a threshold."""
-        return float(self._arithmetic.storage.rounded(np.float64(value))) if type(value) is float else value
+        return float(self._arithmetic.storage.rounded(np.asarray(value))) if type(value) is float else value
 
     def _other_gelu(self, compute: Compute, scale: Array | None) -> Lookalike | None:
         call = self.call

@@ -1,5 +1,6 @@
 """Correct kernels pass, and each wrong one is found, alone."""
 
+import re
 import runpy
 from pathlib import Path
 
@@ -65,6 +66,7 @@ def test_a_wrong_kernel_is_found_and_no_other(tmp_path, fault, dtype):
     assert (having("error", calls), having("warning", calls)) == ([culprit], [])
     assert "checked.py:" in calls[culprit]["source"]
     assert ("the other GELU" in calls[culprit]["message"]) == ("gelu" in fault)
+    assert bool(re.search(r"is 1\.0[78]\d* times the reference", calls[culprit]["message"])) == (fault == "backward")
 
 
 def test_with_statistics_it_is_the_device_that_is_judged(tmp_path):

@@ -77,9 +77,11 @@ def cases(r, n, dtype):
         "layers": lambda: [
             nn.MultiheadAttention(n, 2, dtype=dtype)(x, x, x)[0],
             nn.LSTM(n, 8, dtype=dtype)(r(5, 2, n))[0],
+            nn.LSTMCell(n, 8, dtype=dtype)(x)[0],
             nn.GRU(n, 8, dtype=dtype)(r(5, 2, n))[0],
         ],
         "losses": lambda: [
+            F.ctc_loss(r(9, 2, 4).float().log_softmax(2), 1 + ids[:6].view(2, 3) % 3, (9, 8), (3, 2)),
             F.cross_entropy(9 * r(n, n), ids, ignore_index=1, label_smoothing=0.1),
             F.cross_entropy(40 * F.one_hot(ids) + r(n, int(ids.max()) + 1), ids, reduction="none"),
             F.nll_loss(r(n, 4), ids),
