@@ -63,13 +63,14 @@ def is_dumped(primitive: str) -> bool:
 
 
 def primitive_classes() -> set[type]:
-    """Those that have a `__call__` of their own."""
+    """Those that have a `__call__` of their own. Not a monitor's, inside which the user's code may run."""
     found, left = set[type](), [Primitive]
     while left:
         if (kind := left.pop()) not in found:
             found.add(kind)
             left += type.__subclasses__(kind)
-    return {kind for kind in found if "__call__" in vars(kind) and is_dumped(kind.__name__)}
+    others = (kind for kind in found if not kind.__module__.startswith("monitor."))
+    return {kind for kind in others if "__call__" in vars(kind) and is_dumped(kind.__name__)}
 
 
 def sites_of(group: ApiGroup) -> Iterator[Site]:
