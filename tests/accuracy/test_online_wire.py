@@ -144,5 +144,5 @@ def test_the_missing_extra_is_named(monkeypatch):
     find = importlib.util.find_spec
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None if name == "safetensors" else find(name))
     for make in (listening, lambda: PrecisionDebugger(task="run_ut")):
-        with pytest.raises(InputError, match=r"needs safetensors: pip install 'trainermon\[online\]'"):
+        with pytest.raises(InputError, match="needs safetensors: pip install grpcio safetensors"):
             make()

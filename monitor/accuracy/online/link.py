@@ -58,7 +58,7 @@ def certificate_files(directory: Path, side: Side) -> tuple[Path, Path, Path]:
 
 def _require(*modules: str) -> None:
     if missing := [module for module in modules if importlib.util.find_spec(module) is None]:
-        raise InputError(f"Online checking needs {' and '.join(missing)}: pip install 'trainermon[online]'.")
+        raise InputError(f"Online checking needs {missing[0]}: pip install grpcio safetensors (the extra `online`).")
 
 
 def _is_loopback(host: str) -> bool:
