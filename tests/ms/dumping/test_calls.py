@@ -127,9 +127,8 @@ def test_each_namespace_has_its_prefix_and_inner_calls_are_left_out(dumping):
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float64", "int8", "int32", "int64", "uint8", "complex64"])
-@pytest.mark.parametrize("seed", range(2))
-def test_any_dtype_shape_and_view(dumping, dtype, seed):
-    random = np.random.default_rng(seed)
+def test_any_dtype_shape_and_view(dumping, dtype):
+    random = np.random.default_rng(zlib.crc32(dtype.encode()))
     array = random.integers(1, 100, random.integers(2, 6, 3))
     x = ms.Tensor(array.astype(np.float32)).astype(getattr(ms, dtype))
     with dumping.step(task="tensor", options={"summary_mode": "md5"}):

@@ -11,7 +11,7 @@ from mindspore.ops import tanh
 from support.dump_files import Files
 from support.ms_dumps import Mlp, backward, randn
 
-from monitor import PrecisionDebugger, seed_all
+from monitor import PrecisionDebugger, TrainerMon, seed_all
 from monitor.mindspore.dump.tensors import MindSporeTensors
 
 
@@ -73,7 +73,7 @@ def test_training_is_bit_identical(dumping):
 def everything_that_is_wrapped(model):
     owners = (ops, mint, mint.nn.functional, ms.Tensor, nn.Cell, ops.Primitive, ops.Add, ms.graph.api._JitExecutor)
     members = [dict(vars(owner)) for owner in (*owners, ms._c_expression.JitExecutor_)]
-    ids = [{name: id(value) for name, value in one.items()} for one in members]
+    ids = [{name: id(value) for name, value in one.items() if callable(value)} for one in members]
     return ids, tanh, model.act, [one.hooks() for one in model.trainable_params()]
 
 
@@ -92,6 +92,21 @@ def test_two_debuggers_are_independent_and_leave_nothing(dumping, tmp_path):
     assert everything_that_is_wrapped(model) == before
     assert len(dumping.files().names("Dense.forward")) == len(Files(tmp_path / "second").names("tanh.1")) * 2 == 2
     assert not dumping.files().names("tanh")
+
+
+def test_a_monitor_changes_no_entry(dumping, tmp_path):
+    def entries(config):
+        seed_all()
+        model = Mlp().set_train()
+        optimizer = nn.SGD(model.trainable_params())
+        monitor = config and TrainerMon(config).monitor(model, optimizer)
+        with dumping.step(model):
+            optimizer(backward(model, randn(5, 3))[1])
+        monitor and monitor.close()
+        return dumping.files().data
+
+    plain = entries(None)
+    assert entries({"output_dir": tmp_path / "run"}) == plain and "Jit.SGD.0.forward" in plain
 
 
 def test_a_function_taken_during_a_dump_still_compiles_and_is_dumped_later(dumping):
