@@ -101,6 +101,9 @@ def diff(
     ignore: Annotated[
         list[str] | None, typer.Option(metavar="GLOB", help="Leave out matching kinds and names; may be repeated.")
     ] = None,
+    mapping: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="YAML that gives B's names for A's modules and parameters.")
+    ] = None,
     run_id_a: RunId = None,
     run_id_b: RunId = None,
     launch_a: LaunchId = None,
@@ -111,11 +114,13 @@ def diff(
         tolerance = Tolerance(rtol, atol)
         comparison: Comparison
         if probes := _probes(a, b):
-            refuse_run_options(run_id_a=run_id_a, run_id_b=run_id_b, launch_a=launch_a, launch_b=launch_b)
+            refuse_run_options(
+                run_id_a=run_id_a, run_id_b=run_id_b, launch_a=launch_a, launch_b=launch_b, mapping=mapping
+            )
             comparison = compare_probes(*probes, tolerance, ignore or ())
         else:
             runs = choose_two(a, b, (run_id_a, run_id_b), (launch_a, launch_b))
-            comparison = compare_runs(*runs, tolerance, ignore or ())
+            comparison = compare_runs(*runs, tolerance, ignore or (), Mapping.read(mapping) if mapping else None)
     print_result(comparison.to_json() if as_json else comparison.to_text())
     raise typer.Exit(1 if comparison.first else 0)
 
