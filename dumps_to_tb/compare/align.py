@@ -108,8 +108,9 @@ def _by_path(a: list[Call], b: list[Call]) -> dict[Call, Call]:
 def _told(a: list[Call], b: list[Call], mapping: Mapping) -> dict[Call, Call]:
     in_a, in_b = ({call.entry.name: call for call in calls} if mapping.tensors else {} for calls in (a, b))
     named = [(entry, other) for entry, slots in mapping.tensors.items() for other, _ in slots.values()]
-    either_way = ([(x, y) for x, y in way if x in in_a and y in in_b] for way in (named, [p[::-1] for p in named]))
-    one_each = {y: x for x, y in dict(max(either_way, key=len)).items()}
+    one_way = {x: y for x, y in named if x in in_a and y in in_b}
+    other_way = {y: x for x, y in named if y in in_a and x in in_b}
+    one_each = {y: x for x, y in (one_way if len(one_way) >= len(other_way) else other_way).items()}
     return {in_a[x]: in_b[y] for y, x in one_each.items()}
 
 

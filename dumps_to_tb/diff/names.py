@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Set
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import product
@@ -20,8 +20,9 @@ from monitor.records.table import Ints, Table
 FREE_NAMES = ("scalars", "adhoc", COMMUNICATION)
 """Kinds whose names are no paths in the model."""
 
-Rows = frozenset[tuple[str, str]]
-"""Kinds and names."""
+Row = tuple[str, str]
+"""A kind and a name."""
+Rows = frozenset[Row]
 
 _WRAPPERS = re.compile(
     r"(?:^|(?<=\.))(?:module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|base_model\.model)(?:\.|$)"
@@ -65,7 +66,7 @@ def _common(naming: Naming, is_activation: bool, name: str) -> str:
     return (squash(module) if naming.squashed else module) + dot + side
 
 
-def match_names(a: Rows, b: Rows, mapping: Mapping | None = None) -> tuple[Naming, Naming]:
+def match_names(a: Set[Row], b: Set[Row], mapping: Mapping | None = None) -> tuple[Naming, Naming]:
     """The least change under which most rows find a partner. The mapping goes to whichever run has its names."""
     if a == b:
         return Naming(), Naming()
@@ -88,7 +89,7 @@ def match_names(a: Rows, b: Rows, mapping: Mapping | None = None) -> tuple[Namin
     return max(found, key=lambda pair: (shared(pair), -len(str(pair[0])) - len(str(pair[1]))))
 
 
-def _renamed(rows: Rows, naming: Naming) -> Rows:
+def _renamed(rows: Set[Row], naming: Naming) -> Rows:
     return frozenset((kind, naming.common(kind, name)) for kind, name in rows)
 
 

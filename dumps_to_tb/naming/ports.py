@@ -40,8 +40,8 @@ def port_names() -> PortNames:
         return {spelt(other): spelt(name) for name, others in data[key].items() for other in others}
 
     return PortNames(
-        *(table(key, _as_operation) for key in ("cells", "apis")),
-        *(table(key) for key in ("parameters", "children", "states", "keywords")),
+        **{key: table(key, _as_operation) for key in ("cells", "apis")},
+        **{key: table(key) for key in ("parameters", "children", "states", "keywords")},
         wrappers=data["wrappers"],
         arguments={_as_operation(name): keywords for name, keywords in data["arguments"].items()},
     )

@@ -31,7 +31,7 @@ class GraphCell:
         frames, path = [], self.path
         while path:
             path, _, attribute = path.rpartition(".")
-            if path in self._tree and (frame := _line_that_names(type(self._tree[path]), attribute)):
+            if path in self._tree and (frame := _line_that_names(self._tree[path].__class__, attribute)):
                 frames.append(frame)
         return Stack(tuple(frames), None)
 
