@@ -26,7 +26,7 @@ def require_torch() -> None:
     if importlib.util.find_spec("torch") is None:
         raise InputError(
             "The reference of every call, MindSpore's too, is computed by PyTorch on the CPU, and PyTorch is not "
-            "installed. Run `pip install 'trainermon[torch]'`, or check the dump on a machine that has it."
+            "installed. Run `pip install torch`, or check the dump on a machine that has it."
         )
 
 

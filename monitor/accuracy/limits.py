@@ -33,8 +33,8 @@ class Limits(KernelMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         self.kernels.append(func)
-        if len(self.kernels) > MAX_KERNELS:
-            raise CannotCheck(f"It runs more than {MAX_KERNELS:,} kernels.")
+        if max(len(self.kernels), _pieces(func, args)) > MAX_KERNELS:
+            raise CannotCheck(f"It runs more than {MAX_KERNELS:,} kernels, or makes as many tensors.")
         if not func.is_view:
             self._check(self._foreseen(func, args, kwargs))
         result = func(*args, **kwargs)
@@ -63,6 +63,14 @@ class Limits(KernelMode):
             return _largest(func(*mapped(args, _hollow), **mapped(kwargs, _hollow)))
         except (RuntimeError, NotImplementedError):  # the size depends on the values, or the call is wrong
             return max(_integers(given), default=0)
+
+
+def _pieces(func: Any, args: Any) -> float:
+    name = func.overloadpacket.__name__
+    if name not in ("unbind", "split", "unsafe_split"):
+        return 0
+    length, axis = (1, args[1:2]) if name == "unbind" else (args[1], args[2:3])
+    return args[0].shape[axis[0] if axis else 0] / max(length, 1)
 
 
 def _integers(values: list[Any]) -> list[int]:

@@ -53,6 +53,8 @@ def operator_of(call: Call) -> Operator:
         return Operator(family, _adapted(reference, family, call), None, is_in_place, _keeps_dtype(family, call))
     if prefix in ("NPU", "MindSpeed") and name in NPU_REFERENCES:
         return Operator(name, NPU_REFERENCES[name], _custom_kernel(prefix, name))
+    if prefix == "Aten" and name.startswith("mul") and any(isinstance(one, list | str) for one in call.args):
+        raise known.unknown(prefix, name)  # TorchScript's, which repeats a list without limit
     if name in ("grouped_mm", "_grouped_mm"):
         return Operator(name, grouped_mm, _torch_function(prefix, name))
     function = _adapted(_torch_function(prefix, name), family, call)

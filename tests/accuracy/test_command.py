@@ -191,6 +191,7 @@ def test_only_known_operators_are_called_and_sizes_are_limited(tmp_path):
         "Aten.from_file.0.forward": forward(str(target), True, 4),
         "Torch.os.mkdir.0.forward": forward(str(target)),
         "Torch.serialization.add.0.forward": forward(tensor(1), 1),
+        "Aten.mul.0.forward": forward([tensor(1)], 10**12),
         "Tensor.__reduce_ex__.0.forward": forward(tensor(1), 2),
     }
     huge = {
@@ -204,6 +205,7 @@ def test_only_known_operators_are_called_and_sizes_are_limited(tmp_path):
     }
     others = {
         "Torch.cat.0.forward": (forward(deep), "limit of 16 levels"),
+        "Tensor.unbind.0.forward": (forward(tensor(300_000)), "as many tensors"),
         "Torch.mul.0.forward": (forward(tensor(2), tensor(3)), "does not run with these arguments"),
         "Torch.sin.0.forward": (forward(tensor(2) | {"data_name": "../../x.pt"}), "outside the dump"),
         "Torch.cos.0.forward": (forward(tensor(2) | {"data_name": "gone.pt"}), "no such file"),

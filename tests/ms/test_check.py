@@ -16,5 +16,5 @@ def test_without_torch_the_check_says_what_to_install(tmp_path):
     mindspore.mint.exp(x)
     debugger.stop()
     result = CliRunner().invoke(app, ["check", str(tmp_path / "dump")], catch_exceptions=False)
-    assert result.exit_code == 2 and "pip install 'trainermon[torch]'" in result.stderr
+    assert result.exit_code == 2 and "pip install torch" in result.stderr
     assert not (tmp_path / "dump-check").exists()
