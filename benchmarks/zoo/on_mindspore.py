@@ -94,11 +94,11 @@ class Job:
         return monitor
 
 
-def scenario(table, steps, with_attention=False):
-    """A fault's `steps` are run after its start."""
+def scenario(table, steps, with_attention=False, earliest=25):
+    """A fault starts a little after `earliest`, and its `steps` are run after that."""
 
     def register(function):
-        table[function.__name__] = function, steps, with_attention
+        table[function.__name__] = function, steps, with_attention, earliest
         return function
 
     return register
@@ -112,31 +112,31 @@ def from_step(job, at, function):
     job.model.slot.function = lambda x: function(x) if job.step >= at else x * 1
 
 
-@scenario(FAULTS, 5)
+@scenario(FAULTS, 3, earliest=3)
 def nan_in_the_batch(job, at):
     once(job, at, lambda inputs, _, __: inputs.put(7, np.nan))
     return Answer(at, ("data",))
 
 
-@scenario(FAULTS, 15)
+@scenario(FAULTS, 5)
 def fill_value_in_the_batch(job, at):
     once(job, at, lambda inputs, _, __: inputs.put(7, -9999))
     return Answer(at, ("data",))
 
 
-@scenario(FAULTS, 5)
+@scenario(FAULTS, 3, earliest=3)
 def nan_only_in_backward(job, at):
     from_step(job, at, lambda x: x + 1e-3 * ops.where(x > 0, ops.sqrt(x), ops.zeros_like(x)))
     return Answer(at, ("backward",), ("slot",))
 
 
-@scenario(FAULTS, 15)
+@scenario(FAULTS, 9, earliest=3)
 def loss_scale_collapse(job, at):
     job.scaler = amp.DynamicLossScaler(1024, 2, 1000)
     return nan_only_in_backward(job, at)
 
 
-@scenario(FAULTS, 5)
+@scenario(FAULTS, 3, earliest=3)
 def log_of_zero_in_the_loss(job, at):
     job.loss = lambda logits, labels: (
         ops.cross_entropy(logits, labels) - 1e-3 * ops.log(logits.abs().mean() * float(job.step != at))
@@ -144,13 +144,13 @@ def log_of_zero_in_the_loss(job, at):
     return Answer(at, ("loss",), ("loss",))
 
 
-@scenario(FAULTS, 15)
+@scenario(FAULTS, 13, earliest=3)
 def stray_stop_gradient(job, at):
     from_step(job, at, ops.stop_gradient)
     return Answer(at, ("backward",), ("layer", "stem"))
 
 
-@scenario(FAULTS, 10)
+@scenario(FAULTS, 4, earliest=10)
 def optimizer_state_reset(job, at):
     def lose_the_moments():
         for moment in (*job.optimizer.moments1, *job.optimizer.moments2) if job.step == at else ():
@@ -167,30 +167,30 @@ def dead_relus(job, at):
     return Answer(at, ("forward",), ("layer", "act"), sudden=False)
 
 
-@scenario(HEALTHY, 80, with_attention=True)
+@scenario(HEALTHY, 40, with_attention=True)
 def masks_with_minus_infinity(job):
     """The batches have them already."""
 
 
-@scenario(HEALTHY, 80)
+@scenario(HEALTHY, 40)
 def warm_up_from_zero(job):
-    job.lr = [3e-3 * min(step / 30, 1) * (0.1 if step > 60 else 1) for step in range(200)]
+    job.lr = [3e-3 * min(step / 20, 1) * (0.1 if step > 30 else 1) for step in range(200)]
 
 
-@scenario(HEALTHY, 60)
+@scenario(HEALTHY, 40)
 def a_scalers_skipped_steps(job):
     job.model.head.to_float(ms.float16)
     job.loss = lambda logits, labels: ops.cross_entropy(logits.astype(ms.float32), labels)
     job.scaler = amp.DynamicLossScaler(2.0**23, 2, 10)
 
 
-@scenario(HEALTHY, 50)
+@scenario(HEALTHY, 40)
 def accumulation_and_variable_sizes(job):
     job.accumulation = 2
     job.before_step = lambda: setattr(job, "size", int(job.random.choice([8, 16, 32])))
 
 
-@scenario(HEALTHY, 60)
+@scenario(HEALTHY, 40)
 def frozen_layers_and_evaluation(job):
     for parameter in job.model.stem.trainable_params():
         parameter.requires_grad = False
@@ -205,9 +205,9 @@ def frozen_layers_and_evaluation(job):
 
 def run(name, seed, config):
     """Returns the answer, which is None for a healthy job, and the incidents."""
-    prepare, steps, with_attention = (FAULTS | HEALTHY)[name]
+    prepare, steps, with_attention, earliest = (FAULTS | HEALTHY)[name]
     job = Job(seed, with_attention)
-    answer = prepare(job, int(job.random.integers(25, 40))) if name in FAULTS else prepare(job)
+    answer = prepare(job, earliest + int(job.random.integers(4))) if name in FAULTS else prepare(job)
     return answer, job.run(steps + (answer.step if answer else 0), config).incidents
 
 

@@ -129,7 +129,7 @@ class Attachment(BaseAttachment):
     def hear_call(self, site: Site, groups: Groups, token: int) -> None:
         if not self._is_in_graphs:
             self._is_in_graphs = True
-            limits.tell_of_graphs(self.recorder, self._parts.inventory, self.on_host)
+            limits.tell_of_graphs(self.recorder, self.on_host)
         if self._forward:
             self._forward.hear_call(site, groups[0], groups[1], token)
         for scale in groups[2]:

@@ -16,7 +16,7 @@ class Instances:
 
     def __init__(self, kinds: tuple[type, ...], found: Callable[[Any], None]) -> None:
         """`found` is a method, which is held weakly, and raises nothing."""
-        self._found = weakref.WeakMethod(found)  # type: ignore[arg-type]
+        self._found = weakref.WeakMethod(found)
         self._patches = [Patch(kind, "__init__", self._telling(vars(kind)["__init__"])) for kind in kinds]
         for one in gc.get_objects():
             if issubclass(type(one), kinds):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from monitor.mindspore.inventory import Inventory
-from monitor.mindspore.probes.attention import looks_like_attention
 from monitor.recording.recorder import Recorder
 
 
@@ -17,7 +16,7 @@ def tell_at_attach(recorder: Recorder, inventory: Inventory, on_host: bool, in_g
         reason = "leave_graph_alone keeps all hooks off the model, so grad_reduced is what the optimizer gets."
         recorder.notice("activations, attention and grad_unreduced", reason)
     elif in_graph_mode or any(hasattr(site.module.construct, "__wrapped_by_jit__") for site in inventory.sites):
-        tell_of_graphs(recorder, inventory, on_host)
+        tell_of_graphs(recorder, on_host)
 
 
 def tell_of_stale_graph(recorder: Recorder) -> None:
@@ -25,16 +24,16 @@ def tell_of_stale_graph(recorder: Recorder) -> None:
     recorder.notice("graphs that were compiled before", reason)
 
 
-def tell_of_graphs(recorder: Recorder, inventory: Inventory, on_host: bool) -> None:
+def tell_of_graphs(recorder: Recorder, on_host: bool) -> None:
     """At attach where a graph is in sight, and else when the first one reports."""
     settings, features = recorder.settings, recorder.features
     if features.activation_gradients:
         reason = "Tapping them would change the order of the backward's sums."
         recorder.notice("in graphs, the gradients of inputs that no watched cell returned", reason)
-    if features.layer_features and (
-        settings.l2_targets.attention_hook or any(map(looks_like_attention, inventory.sites))
-    ):
-        recorder.notice("attention in graphs", "Its operators cannot be seen there. Run some steps without compiling.")
+    if features.layer_features:
+        recorder.notice(
+            "any attention in graphs", "Its operators cannot be seen there. Run some steps without compiling."
+        )
     if settings.cc_distribution.enable:
         recorder.notice("collectives in graphs", "Only those of a DistributedGradReducer can be seen there.")
     if settings.stack_info:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import mindspore as ms
-import psutil
+import psutil  # type: ignore[import-untyped]  # comes with MindSpore
 from mindspore import communication
 from mindspore.communication.management import GlobalComm
 

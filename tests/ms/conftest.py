@@ -7,12 +7,16 @@ import pytest
 collect_ignore_glob = [] if importlib.util.find_spec("mindspore") else ["*"]
 
 
-@pytest.fixture(params=["cpu", "device"])
-def path(request, monkeypatch):
-    """`device` sends CPU tensors down the path of Ascend's."""
-    if request.param == "device":
-        from monitor.mindspore import arrays
+@pytest.fixture
+def device(monkeypatch):
+    """Sends CPU tensors down the path of Ascend's."""
+    from monitor.mindspore import arrays
 
-        monkeypatch.setattr(arrays, "on_host", lambda tensor: False)
-        monkeypatch.setattr(arrays, "device_target", lambda: "Ascend")
-    return request.param
+    monkeypatch.setattr(arrays, "on_host", lambda tensor: False)
+    monkeypatch.setattr(arrays, "device_target", lambda: "Ascend")
+
+
+@pytest.fixture(params=["cpu", "device"])
+def path(request):
+    if request.param == "device":
+        request.getfixturevalue("device")

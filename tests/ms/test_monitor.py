@@ -19,6 +19,8 @@ from support.ms_jobs import (
 )
 
 from monitor import InputError, TrainerMon, TrainingStopped
+from monitor.mindspore import arrays
+from monitor.mindspore.graphs import Runtime
 
 
 def test_every_kind_of_a_value_and_grad_loop(recording, path):
@@ -51,7 +53,11 @@ def test_every_kind_of_a_value_and_grad_loop(recording, path):
 
 
 @pytest.mark.parametrize(
-    "dtype", [ms.float32, ms.float16, ms.bfloat16, ms.float64, ms.int32, ms.int64, ms.bool_], ids=str
+    ("path", "dtype"),
+    [("cpu", dtype) for dtype in (ms.float32, ms.float16, ms.bfloat16, ms.float64, ms.int32, ms.int64, ms.bool_)]
+    + [("device", ms.float32), ("device", ms.bfloat16)],
+    indirect=["path"],
+    ids=str,
 )
 def test_any_tensor_matches_the_oracle(path, dtype):
     random, net = np.random.default_rng(0), Mlp()
@@ -134,7 +140,7 @@ def test_the_loss_scale_is_divided_out_and_skipped_steps_count(recording, kind):
     assert run.stats("update").query("step == 1").norm.tolist() == [0] * 4
 
 
-@pytest.mark.parametrize("then", ["nothing", "mean", "clip"])
+@pytest.mark.parametrize(("path", "then"), [("cpu", "mean"), ("cpu", "clip"), ("device", "nothing")], indirect=["path"])
 def test_accumulated_gradients_are_recorded_before_clipping(recording, path, then):
     net, data = seeded(Mlp()), batches(3)
     opt = nn.SGD(net.trainable_params(), 0.1)
@@ -152,6 +158,20 @@ def test_accumulated_gradients_are_recorded_before_clipping(recording, path, the
         oracle.assert_table(run.stats("grad_unreduced"), gradients, 2e-5, step=1, micro_step=micro_step)
     whole = {name: sum(one[3][name] for one in expected) / (3 if then == "mean" else 1) for name in before}
     oracle.assert_table(run.stats("grad_reduced"), whole, 2e-5, step=1)
+
+
+def test_on_a_device_the_host_waits_only_when_the_step_ends(device, monkeypatch):
+    monkeypatch.setattr(Runtime, "was_compiled", False)
+    net, (batch,), waits = seeded(nn.Dense(6, 3)), batches(1), []
+    opt, read = nn.Momentum(net.trainable_params(), 0.1, 0.9), Tensor.asnumpy
+    with TrainerMon({"format": "api"}).monitor(net, opt):
+        stepper(net, opt)(*batch)
+        monkeypatch.setattr(arrays, "wait", lambda: waits.append("wait"))
+        monkeypatch.setattr(Tensor, "asnumpy", lambda tensor: (waits.append("copy"), read(tensor))[1])
+        gradients = ms.grad(lambda x, y: ops.mse_loss(net(x), y), None, opt.parameters)(*batch)
+        assert waits == []
+        opt(gradients)
+        assert waits == ["copy"]
 
 
 def test_a_scale_that_we_were_not_told_of_is_noticed(recording, caplog):

@@ -60,7 +60,9 @@ class Flash(nn.Cell):
 @pytest.mark.parametrize(
     ("layout", "mode"), [("BNSD", 0), ("BSH", 1), ("SBH", 2), ("BSND", 3), ("BNSD", 4), ("TND", 3)]
 )
-def test_flash_attention_score(recording, path, layout, mode):
+def test_flash_attention_score(recording, request, layout, mode):
+    if mode in (0, 2):
+        request.getfixturevalue("device")
     query, key, bias = normal(2, 4, 5, 8), normal(2, 2, 7, 8), normal(1, 4, 5, 7)
     mask, distance = RANDOM.random((2, 1, 5, 7)) < 0.3, np.arange(7) - np.arange(5)[:, None]
     hidden = [

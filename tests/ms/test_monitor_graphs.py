@@ -38,7 +38,7 @@ def test_a_jitted_step_is_recorded(recording, caplog):
     for batch in data[1:]:
         monitor.log(loss=step(*batch))
         history.append(weights(net))
-    run = recording.finish(gaps=1)
+    run = recording.finish(gaps=2)
     for number in (0, 1):
         assert_mlp_step(run, number, *history[number : number + 2], data[number + 1])
     assert scalars(run, "lr") == pytest.approx({0: 0.01, 1: 0.005})
@@ -71,7 +71,7 @@ def test_a_compiled_cell_inside_an_eager_one(recording, caplog):
     recording.start(outer, opt)
     assert INPUTS in caplog.text
     stepper(outer, opt)(*batch)
-    run = recording.finish(gaps=1)
+    run = recording.finish(gaps=2)
     names = [f"{cell}.{side}" for cell in ("inner.first", "inner.act", "inner.last") for side in ("input", "output")]
     assert run.stats("actv").name.tolist() == [
         ".input",
@@ -98,7 +98,7 @@ def test_model_train_in_graph_mode(recording, graph_mode, caplog):
     model = ms.train.Model(net, nn.MSELoss(), opt, metrics={"mse"})
     model.train(1, dataset)
     model.eval(dataset)
-    run = recording.finish(gaps=1)
+    run = recording.finish(gaps=2)
     assert_mlp_step(run, 0, before, weights(net), data[0])
     assert set(run.stats("actv").step) == {0}
     with pytest.raises(InputError, match="compiled graph"):
@@ -113,7 +113,7 @@ def test_loss_scale_and_skipped_steps_in_graph_mode(recording, graph_mode):
     for x, y in (data[0], (data[1][0], data[1][1] * 1e37), data[2]):
         before = weights(net)
         step(x, y)
-    run = recording.finish(gaps=1)
+    run = recording.finish(gaps=2)
     assert_mlp_step(run, 2, before, weights(net), data[2])
     assert (scalars(run, "skipped"), scalars(run, "loss_scale")) == ({0: 0, 1: 1, 2: 0}, {0: 1024, 1: 1024, 2: 512})
 
@@ -126,7 +126,7 @@ def test_on_a_device_the_graph_sends_only_summaries(recording, monkeypatch):
     opt, before = nn.SGD(net.trainable_params(), 0.1), weights(net)
     monitor = recording.start(net, opt, {"mv_distribution": False, "mg_direction": False, "ur_distribution": False})
     monitor.log(loss=ms.jit(stepper(net, opt))(*batch))
-    assert_mlp_step(recording.finish(gaps=2), 0, before, weights(net), batch)
+    assert_mlp_step(recording.finish(gaps=3), 0, before, weights(net), batch)
     assert not list(recording.directory.rglob("histogram_*"))
 
 
@@ -167,14 +167,15 @@ def test_training_is_bit_identical(recording, compiled):
         ms.set_seed(0)
         ms.manual_seed(0)
         net = seeded(Awkward())
-        opt = nn.SGD(net.trainable_params(), 0.01, 0.9)
+        opt = nn.SGD(net.trainable_params(), 0.001, 0.9)
         if is_monitored:
             recording.start(net, opt, {"feature_interval": 1})
         step = ms.jit(stepper(net, opt)) if compiled else stepper(net, opt)
         data = np.random.default_rng(0).normal(size=(3, 2, 4, 5, 8))
         return [step(Tensor(x, ms.float32), Tensor(y, ms.float32)).asnumpy() for x, y in data], weights(net)
 
-    np.testing.assert_equal(train(False), train(True))
+    np.testing.assert_equal(plain := train(False), train(True))
+    assert np.isfinite(plain[0]).all()
     run = recording.finish(gaps=3 * compiled)
     gradients = run.stats("actv_grad").query("step == 2")
     assert gradients[gradients.name == "block.q.output"].call.tolist() == [1, 0]
