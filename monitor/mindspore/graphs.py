@@ -14,7 +14,9 @@ from __future__ import annotations
 import gc
 import itertools
 import math
+import sys
 import threading
+import traceback
 import weakref
 from collections.abc import Callable
 from typing import Any, ClassVar
@@ -129,6 +131,16 @@ class Constant(ops.PrimitiveWithInfer):
 @Constant
 def in_graph() -> bool:
     return True
+
+
+@Constant
+def is_exported() -> bool:
+    """A model that is written to a file must not take our operators along."""
+    frames = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
+    return any(code.co_name in ("export", "_export") and "mindspore" in code.co_filename for code in frames)
+
+
+is_exported.add_prim_attr("forbid_reuse_result", True)
 
 
 @Constant

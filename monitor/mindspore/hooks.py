@@ -14,7 +14,7 @@ from typing import Any
 from mindspore import Parameter, Tensor, nn, ops
 
 from monitor.mindspore import arrays
-from monitor.mindspore.graphs import Runtime, in_graph
+from monitor.mindspore.graphs import Runtime, in_graph, is_exported
 from monitor.recording.costs import COSTS
 from monitor.recording.hook_tables import OUR_IDS, hide_from_copies, remove_hook
 
@@ -89,7 +89,7 @@ class CellHooks:
 
         def after(called: nn.Cell, args: Any, kwargs_or_output: Any, output: Any = None) -> Any:
             if in_graph():
-                return compiled(args, kwargs_or_output)
+                return kwargs_or_output if is_exported() else compiled(args, kwargs_or_output)
             return leave(called, output)
 
         self._tables = [getattr(cell, name) for name in _TABLES]
@@ -131,18 +131,11 @@ class WrappedConstruct:
             return run(inner, args, kwargs)
 
         self._method = vars(cell)["construct"] = MethodType(construct, cell)
-        vars(cell)["__getstate__"] = self._state_for_copies  # pickle and copy both look this up on the instance
 
     def remove(self) -> None:
         self._eager = None
-        vars(self._cell).pop("__getstate__", None)
         if vars(self._cell).get("construct") is self._method:
             self._put(self._cell, self._own)
-
-    def _state_for_copies(self) -> Any:
-        base, attributes = type(self._cell).__getstate__(self._cell)
-        own = {} if self._own is None else {"construct": self._own}
-        return base, {key: value for key, value in attributes.items() if key not in ("construct", "__getstate__")} | own
 
     def _run(self, inner: Hook, args: Any, kwargs: Any) -> Any:
         cell = self._cell

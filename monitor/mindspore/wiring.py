@@ -142,19 +142,23 @@ class Wiring:
             scale = () if site.name else listener.scaling.parameters
             compiled = self._compiled.for_cell(port, plan.with_gradients or not site.name, scale)
 
+        recorder = listener.recorder
+        on_enter, on_leave = (self._shield(hook, "module calls") for hook in (listener.enter, listener.leave))
+
+        # A shallow copy shares the hooks. In a step that is not recorded, the model's own call is enough to count it.
         def enter(cell: nn.Cell, args: Any, kwargs: Any) -> None:
-            if cell is site.module:  # a shallow copy shares the hooks
-                listener.enter(site, args, kwargs)
+            if cell is site.module and (recorder.active or not site.name):
+                on_enter(site, args, kwargs)
 
         def leave(cell: nn.Cell, output: Any) -> None:
-            if cell is site.module:
-                listener.leave(site, output)
+            if cell is site.module and (recorder.active or not site.name):
+                on_leave(site, output)
 
-        hooks = (self._shield(hook, "module calls") for hook in (enter, leave))
-        self._handles.append(CellHooks(site.module, next(hooks), next(hooks), compiled))
+        self._handles.append(CellHooks(site.module, enter, leave, compiled))
 
     def _on_weight(self, place: int, gradient: Any) -> None:
-        self._arrive(self.plan.hooked_weights[place], gradient)
+        if self._listener.recorder.active:
+            self._arrive(self.plan.hooked_weights[place], gradient)
 
     def _hear_weight(self, weight: Weight, groups: Groups, _token: int) -> None:
         for gradient in groups[0]:

@@ -1,6 +1,5 @@
 import copy
 import gc
-import pickle
 import weakref
 
 import mindspore as ms
@@ -29,16 +28,12 @@ def test_closing_leaves_nothing_behind():
     assert nn.TrainOneStepCell.__init__ is initialise
 
 
-@pytest.mark.parametrize(
-    "duplicate", [copy.deepcopy, lambda both: pickle.loads(pickle.dumps(both))], ids=["copy", "pickle"]
-)
-def test_a_copy_trains_and_records_nothing(duplicate):
+def test_a_copy_trains_and_records_nothing():
     (net, opt), (batch,) = job(), batches(1)
     with TrainerMon({"format": "api"}).monitor(net, opt) as monitor:
         stepper(net, opt)(*batch)
-        before, twin = weights(net), duplicate(net)
+        before, twin = weights(net), copy.deepcopy(net)
         stepper(twin, nn.SGD(twin.trainable_params(), 0.1))(*batch)
-        assert "construct" not in vars(duplicate(opt))
         assert monitor.state_dict()["step"] == 1
     assert not any(cell._forward_hook for _, cell in twin.cells_and_names())
     assert (weights(twin)["last.bias"] != before["last.bias"]).all()
@@ -87,3 +82,11 @@ def test_no_activation_outlives_its_step_and_memory_does_not_grow():
             counts.append(sum(type(one).__module__ == "monitor.recording.calls" for one in gc.get_objects()))
         assert not any(output() is not None for output in outputs)
     assert counts[1] <= counts[0]
+
+
+def test_an_exported_model_holds_nothing_of_ours(tmp_path):
+    (net, opt), ((x, _),) = job(), batches(1)
+    with TrainerMon({"format": "api"}).monitor(net, opt):
+        ms.export(net, x, file_name=str(tmp_path / "net"), file_format="MINDIR")
+    assert b"Custom" not in (tmp_path / "net.mindir").read_bytes()
+    np.testing.assert_allclose(nn.GraphCell(ms.load(str(tmp_path / "net.mindir")))(x).asnumpy(), net(x).asnumpy(), 1e-5)

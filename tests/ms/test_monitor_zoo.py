@@ -17,5 +17,5 @@ def test_a_fault_is_one_incident_in_the_right_place_and_a_healthy_run_has_none(r
     assert is_right(answer, incidents), (answer, incidents)
     stored = recording.finish()
     assert stored.incidents == incidents
-    if scenario == "a_scalers_skipped_steps":
+    if scenario in ("a_scalers_skipped_steps", "loss_scale_collapse"):
         assert stored.stats("scalars", names="skipped").value.sum() >= 3
