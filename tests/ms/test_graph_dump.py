@@ -129,6 +129,28 @@ def test_pynative_differentiates_a_jit_function_that_calls_a_cell_twice(tmp_path
     assert not read(tmp_path, "dump")["gaps"]
 
 
+def test_a_forward_dump_keeps_the_order_of_the_gradients_sums(graph_mode, tmp_path):
+    class Inner(nn.Cell):
+        def construct(self, x):
+            return ops.sin(x) * x + ops.exp(x)
+
+    class Outer(nn.Cell):
+        def __init__(self):
+            super().__init__()
+            self.inner = Inner()
+
+        def construct(self, x):
+            return (ops.cos(x) * self.inner(x) * ops.tanh(x) + x * x).sum()
+
+    x, net = Tensor(np.random.default_rng(0).normal(size=1000).astype(np.float32)), Outer()
+    debugger = PrecisionDebugger({"level": "L0", "dump_path": tmp_path, "statistics": {"data_mode": ["forward"]}})
+    debugger.start(net)
+    dumped = ms.grad(net)(x).asnumpy()
+    debugger.close()
+    np.testing.assert_array_equal(dumped, ms.grad(Outer())(x).asnumpy())
+    assert list(read(tmp_path, "dump")["data"]) == ["Cell.inner.Inner.forward.0"]
+
+
 def test_what_a_graph_cannot_report_is_said(graph_mode, tmp_path):
     early, dynamic = Gate(), Gate()
     early(Tensor(X))

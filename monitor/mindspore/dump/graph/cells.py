@@ -44,7 +44,7 @@ def graph_cells(models: Sequence[Any]) -> dict[int, GraphCell]:
 
 
 @contextmanager
-def reporting(cells: Mapping[int, GraphCell]) -> Iterator[None]:
+def reporting(cells: Mapping[int, GraphCell], with_gradients: bool) -> Iterator[None]:
     """What is compiled meanwhile reports these cells for good."""
     with ExitStack() as stack:
         for subject, one in cells.items():
@@ -52,10 +52,12 @@ def reporting(cells: Mapping[int, GraphCell]) -> Iterator[None]:
             # Another debugger may have been here first.
             if getattr(cell.construct, "__module__", None) == taps.__name__:
                 continue
-            construct = taps.reporting_construct(cell.construct, subject, tuple(one.parameters.values()))
+            construct = taps.reporting_construct(
+                cell.construct, subject, tuple(one.parameters.values()), with_gradients
+            )
             stack.callback(Patch(cell, "construct", MethodType(construct, cell)).remove)
             for name, parameter in one.parameters.items():
-                if parameter.requires_grad:  # Parameter's own method makes MindSpore compile everything anew
+                if with_gradients and parameter.requires_grad:  # Parameter's own method would have all compiled anew
                     stack.callback(Tensor.register_hook(parameter, taps.parameter_hook(subject, name)).remove)
         yield
 

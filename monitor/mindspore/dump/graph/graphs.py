@@ -100,12 +100,12 @@ class Graphs:
             # In PyNative mode, the tracer sees the call of the cell that is compiled.
             inside = {number: one for number, one in self._cells.items() if one.cell is not top or in_graph_mode()}
             try:
-                with reporting(inside):
+                with reporting(inside, self._settings.calls.wants("backward")):
                     result = compile_graph(executor, top, args, kwargs, phase, *rest)
                 _compiled[phase] = None
                 return result
             except Exception as error:
-                reason = f"{type(error).__name__}: {str(error).strip().splitlines()[0][:200]}"
+                reason = f"{type(error).__name__}: " + str(error).strip().partition("\n")[0][:200]
             result = compile_graph(executor, top, args, kwargs, phase, *rest)
             logger.warning("MindSpore's error above came from the dump. The graph was compiled again without it.")
             _compiled[phase] = f"could not be compiled with the dump, so the cells in it are left out ({reason})."

@@ -128,7 +128,9 @@ def _tapped(kind: str, subject: int, call: Any, value: Any, path: Any) -> Any:
     return value
 
 
-def reporting_construct(original: Callable[..., Any], subject: int, parameters: tuple[Any, ...]) -> Callable[..., Any]:
+def reporting_construct(
+    original: Callable[..., Any], subject: int, parameters: tuple[Any, ...], with_gradients: bool = True
+) -> Callable[..., Any]:
     """Not hooks: a forward pre-hook that has a side effect makes the compiler fail."""
 
     def construct(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -137,7 +139,12 @@ def reporting_construct(original: Callable[..., Any], subject: int, parameters: 
         output = original(*given[0], **given[1])
         return _tapped("output", subject, _report("leave", subject, call, output, ()), output, ())
 
-    return construct
+    def forward_only(self: Any, *args: Any, **kwargs: Any) -> Any:
+        call = _report("enter", subject, _NEW_CALL, (args, kwargs, parameters), ())
+        output = original(*args, **kwargs)
+        return ops.depend(output, _report("leave", subject, call, output, ()))
+
+    return construct if with_gradients else forward_only
 
 
 def parameter_hook(subject: int, name: str) -> Callable[[Any], Any]:
