@@ -117,7 +117,7 @@ def _scalars(frames: Sequence[Frame]) -> dict[str, float]:
             for name, values in getattr(frame, attribute).items():
                 found.setdefault(name, []).extend(values)
         merged |= found
-    return {name: sum(map(_number, values)) / len(values) for name, values in merged.items()}
+    return {name: sum(map(_number, values)) / len(values) for name, values in merged.items() if values}
 
 
 def _number(value: Scalar) -> float:

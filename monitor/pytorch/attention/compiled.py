@@ -48,7 +48,7 @@ Listener = Callable[[CompiledCall], None]
 """Must not raise."""
 
 _listeners: list[tuple[int, Listener]] = []
-_lock = threading.Lock()
+_lock = threading.RLock()  # a signal handler may close the monitor while it is held
 
 
 def listen(listener: Listener) -> None:
