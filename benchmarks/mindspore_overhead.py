@@ -16,7 +16,7 @@ from mindspore import Tensor, nn, ops
 from monitor import TrainerMon
 
 WARM_UP = 3
-WIDTH, HEADS, LAYERS, VOCABULARY, BATCH, LENGTH = 256, 4, 4, 4096, 8, 128
+WIDTH, HEADS, LAYERS, VOCABULARY, BATCH, LENGTH = 256, 4, 2, 1024, 4, 128
 
 
 class Attention(nn.Cell):
@@ -62,12 +62,13 @@ class Job:
             return loss
 
         self.train = ms.jit(train) if compiled else train
+        self.counter = optimizer.global_step
         self.seconds, self.losses = [], []
 
     def step(self, tokens):
         start = time.perf_counter()
         loss = self.train(tokens)
-        ms.runtime.synchronize()
+        self.counter.asnumpy()  # waits for the optimizer
         if self.monitor:
             self.monitor.flush()
         self.seconds.append(time.perf_counter() - start)

@@ -59,6 +59,8 @@ class Attachment(BaseAttachment):
         self._rebuild()
         self._rewire()
         limits.tell_at_attach(recorder, parts.inventory, self.on_host, in_graph_mode())
+        if in_graph_mode():
+            self._tell_of_unreported()
 
     def settle(self) -> None:
         if threading.current_thread() is self._thread:
@@ -130,6 +132,7 @@ class Attachment(BaseAttachment):
         if not self._is_in_graphs:
             self._is_in_graphs = True
             limits.tell_of_graphs(self.recorder, self.on_host)
+            self._tell_of_unreported()
         if self._forward:
             self._forward.hear_call(site, groups[0], groups[1], token)
         for scale in groups[2]:
@@ -189,6 +192,11 @@ class Attachment(BaseAttachment):
         if self._is_behind and not self.recorder.in_step:
             self._rewire()
         self._look_for_unseen_steps()
+
+    def _tell_of_unreported(self) -> None:
+        if self._wiring and (names := self._wiring.unreported):
+            reason = "They are in a list, where the compiler drops hooks, and have a bprop, jit or lazy_inline."
+            self.recorder.notice(f"in graphs, the calls of {names[0]!r} and the like", reason)
 
     def _optimizers_counts(self) -> list[Any]:
         counts = (optimizer.steps_taken for optimizer in self._parts.optimizers)

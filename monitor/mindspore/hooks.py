@@ -65,8 +65,8 @@ class _Opaque(ops.Primitive):
         super().__init__("TrainerMonInPython")
         vars(self)["function"] = function
 
-    def __call__(self, *args: Any) -> Any:
-        return self.function(*args)
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
 
     def __deepcopy__(self, _memo: Any) -> _Opaque:
         return self
@@ -112,6 +112,39 @@ def hook_gradient(parameter: Parameter, eager: Hook, compiled: Hook) -> Any:
         return eager(gradient)
 
     return Tensor.register_hook(parameter, hook)  # that of Parameter may have all graphs compiled again
+
+
+class ListedCell:
+    """The compiler leaves out the hooks of a cell that is taken from a list, so its `construct` reports instead."""
+
+    def __init__(self, cell: nn.Cell, compiled: Hook) -> None:
+        inner, in_python = cell.construct, _Opaque(cell.construct)
+
+        def construct(self: nn.Cell, *args: Any, **kwargs: Any) -> Any:
+            if in_graph():
+                output = inner(*args, **kwargs)
+                return output if is_exported() else compiled(args, output)
+            return in_python(*args, **kwargs)
+
+        self._cell = cell
+        # pickle and copy both look `__getstate__` up on the instance
+        self._added = {"construct": MethodType(construct, cell), "__getstate__": self._state_for_copies}
+        vars(cell).update(self._added)
+
+    @staticmethod
+    def is_possible(cell: nn.Cell) -> bool:
+        """Not where the compiler goes by `construct` itself, or shares one graph among several cells."""
+        is_special = cell.has_bprop or "construct" in vars(cell) or hasattr(cell.construct, "__wrapped_by_jit__")
+        return not (is_special or "lazy_inline" in str(vars(cell).get("_cell_init_args")))
+
+    def remove(self) -> None:
+        for name, value in self._added.items():
+            if vars(self._cell).get(name) is value:
+                del vars(self._cell)[name]
+
+    def _state_for_copies(self) -> Any:
+        base, attributes = type(self._cell).__getstate__(self._cell)
+        return base, {name: value for name, value in attributes.items() if name not in self._added}
 
 
 class WrappedConstruct:

@@ -15,7 +15,16 @@ from mindspore import nn
 from monitor.config.selection import select
 from monitor.mindspore.compiled_hooks import CompiledHooks
 from monitor.mindspore.graphs import Groups, Port, Runtime
-from monitor.mindspore.hooks import CellHooks, Hook, WrappedConstruct, hook_gradient, shield, unchanged, weakly
+from monitor.mindspore.hooks import (
+    CellHooks,
+    Hook,
+    ListedCell,
+    WrappedConstruct,
+    hook_gradient,
+    shield,
+    unchanged,
+    weakly,
+)
 from monitor.mindspore.instances import Instances
 from monitor.mindspore.inventory import Inventory, Weight
 from monitor.mindspore.limits import tell_of_stale_graph
@@ -24,6 +33,7 @@ from monitor.mindspore.optimizers import Optimizer, Watched
 from monitor.mindspore.scaling import Scaling
 from monitor.mindspore.stepping import StepTracker
 from monitor.recording.calls import Site
+from monitor.recording.nested import MAX_ITEMS
 from monitor.recording.recorder import Recorder
 
 
@@ -84,6 +94,13 @@ class Plan:
         )
 
 
+def _listed_in(cell: nn.Cell) -> list[Any]:
+    if isinstance(cell, nn.SequentialCell | nn.CellList | nn.CellDict):
+        return list(cell._cells.values())
+    lists = (value for value in vars(cell).values() if type(value) in (list, tuple) and len(value) <= MAX_ITEMS)
+    return [item for items in lists for item in items if isinstance(item, nn.Cell)]
+
+
 class Wiring:
     def __init__(self, listener: Listener, plan: Plan, optimizers: Sequence[Optimizer]) -> None:
         self.plan = plan
@@ -93,6 +110,9 @@ class Wiring:
         self._handles: list[Any] = []
         self._unhooked = list(plan.hooked_weights)
         self._models = {id(site.module) for site in plan.sites if not site.name}
+        self._listed = {id(cell) for site in plan.inventory.sites for cell in _listed_in(site.module)}
+        self.unreported: list[str] = []
+        """The cells that no graph can report."""
         self._optimizers = {id(optimizer.cell) for optimizer in optimizers}
         self._arrive = self._shield(listener.arrive, "gradients")
         self._port(listener.hear_gradient, "activations")
@@ -141,6 +161,11 @@ class Wiring:
             port = self._port(partial(listener.hear_call, site), "module calls")
             scale = () if site.name else listener.scaling.parameters
             compiled = self._compiled.for_cell(port, plan.with_gradients or not site.name, scale)
+            if id(site.module) in self._listed and ListedCell.is_possible(site.module):
+                self._handles.append(ListedCell(site.module, compiled))
+                compiled = unchanged
+            elif id(site.module) in self._listed:
+                self.unreported.append(site.name)
 
         recorder = listener.recorder
         on_enter, on_leave = (self._shield(hook, "module calls") for hook in (listener.enter, listener.leave))

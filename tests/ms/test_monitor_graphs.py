@@ -1,5 +1,7 @@
 """Recording under `jit` and in graph mode."""
 
+import copy
+
 import mindspore as ms
 import numpy as np
 import pytest
@@ -182,3 +184,36 @@ def test_training_is_bit_identical(recording, compiled):
     assert oracle.one_row(run.stats("actv"), "head.output", step=2)["dtype"] == "Float16"
     assert oracle.one_row(run.stats("actv"), "odd.output_2", step=2)["shape"] == "[0, 5, 8]"
     assert len(run.stats("grad_unreduced").query("step == 2").dropna(subset="norm")) == len(weights(Awkward()))
+
+
+class Lists(nn.Cell):
+    def __init__(self):
+        super().__init__()
+        last = nn.SequentialCell(nn.Dense(3, 3).to_float(ms.float16), nn.Tanh())
+        self.blocks = nn.CellList([nn.Dense(6, 3), nn.Dense(3, 3), nn.Dense(3, 3), last])
+
+    def construct(self, x):
+        for block in self.blocks:
+            x = block(x)
+        return x.astype(ms.float32)
+
+
+def test_cells_in_lists_report_from_a_graph_as_they_do_in_python():
+    def train(compiled, is_monitored=True):
+        net = seeded(Lists())
+        opt, monitor = nn.SGD(net.trainable_params(), 0.1), TrainerMon({"format": "api", "xy_distribution": True})
+        if is_monitored:
+            monitor.monitor(net, opt)
+        assert "construct" not in vars(copy.deepcopy(net).blocks[0])
+        with monitor:
+            (ms.jit(stepper(net, opt)) if compiled else stepper(net, opt))(*batches(1)[0])
+            return monitor.latest(), weights(net)
+
+    (in_python, _), (in_graph, trained) = train(False), train(True)
+    np.testing.assert_equal(trained, train(True, is_monitored=False)[1])
+    for kind in ("actv", "actv_grad"):
+        expected, found = ({row["name"]: row["norm"] for row in rows[kind]} for rows in (in_python, in_graph))
+        assert "blocks.3.1.output" in found
+        if kind == "actv_grad":
+            del expected["blocks.3.0.input"]  # a graph shows it after its cast, which no cell returned
+        assert found == pytest.approx(expected, 5e-3)
