@@ -94,7 +94,7 @@ def test_a_cut_anywhere_in_a_monitored_step(tmp_path, action):
             torch._C._pop_torch_function_stack()  # torch puts back the mode that was running, and the process would end
         assert_nothing_is_left_on()
         run, report = load_run(tmp_path / str(place)), answer("report", tmp_path / str(place))
-        assert (report["incidents"], report["gaps"], report["endings"]) == ([], [], []), calls[place]
+        assert (report["incidents"], report["gaps"], report["endings"]) == ([], [], []), (calls[place], report)
         steps = list(run.stats("grad_reduced", names="0.bias").step)
         assert steps == list(range(max(len(steps), 2 if action.endswith("exit") else 5))), calls[place]
         if not action.endswith("exit"):
@@ -158,3 +158,13 @@ def test_a_step_that_is_tried_again_after_its_optimizer_raised_has_the_rows_of_t
     for kind, tensors in (("param_origin", before), ("grad_reduced", gradients(job.model))):
         assert_table(run.stats(kind), tensors, step=1)
     assert_table(run.stats("param_updated"), weights(job.model), step=1)
+
+
+def test_a_handler_closes_the_monitor_while_the_listeners_of_attention_are_locked(tmp_path):
+    job = Training().monitored(output_dir=tmp_path / "counted")
+    with job.monitor, cutting_in() as calls:
+        job.run()
+    job = Training().monitored(output_dir=tmp_path / "closed")
+    with cutting_in(calls.index("compiled._contexts"), lambda: (job.monitor.close(), interrupt())):
+        job.run()
+    assert answer("report", tmp_path / "closed")["endings"] == []
