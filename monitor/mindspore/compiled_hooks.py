@@ -56,7 +56,7 @@ class CompiledHooks:
         places, size = tuple(watched.held.values()), len(optimizer.group_of)
         sampled = watched.before[0] if updates and not self._on_host else ()
         plans = tuple(device_sample_of(tuple(parameter.shape)) for parameter in sampled)
-        steps_taken = () if optimizer.steps_taken is None else (optimizer.steps_taken,)
+        steps_taken: Any = () if optimizer.steps_taken is None else (optimizer.steps_taken,)
         rates = tuple(Tensor(float(rate)) if isinstance(rate, int | float) else rate for rate in optimizer.rates)
 
         sizes_before = (*map(len, watched.before), len(places), len(sampled), len(rates))

@@ -119,7 +119,7 @@ class Constant(ops.PrimitiveWithInfer):
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(f"TrainerMon{function.__name__}")
         self.set_const_prim(True)
-        vars(self)["function"] = function
+        self.function = function
 
     def __call__(self, *_: Any) -> Any:
         return False

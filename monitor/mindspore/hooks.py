@@ -63,7 +63,7 @@ class _Opaque(ops.Primitive):
 
     def __init__(self, function: Hook) -> None:
         super().__init__("TrainerMonInPython")
-        vars(self)["function"] = function
+        self.function = function
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.function(*args, **kwargs)
@@ -143,7 +143,8 @@ class ListedCell:
                 del vars(self._cell)[name]
 
     def _state_for_copies(self) -> Any:
-        base, attributes = type(self._cell).__getstate__(self._cell)
+        kind: Any = type(self._cell)
+        base, attributes = kind.__getstate__(self._cell)
         return base, {name: value for name, value in attributes.items() if name not in self._added}
 
 

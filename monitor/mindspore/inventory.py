@@ -74,7 +74,7 @@ class Inventory:
         cell = _unwrap(wrapped)
         if not self._is_new(cell):
             return
-        site, shapes = Site(cell, stage, name), {}
+        site, shapes = Site(cell, stage, name), dict[str, list[int]]()
         for own, tensor in (*cell._params.items(), *cell._buffers.items()):
             if self._is_new(tensor):
                 is_buffer = own in cell._buffers or (own.startswith(_STATISTICS) and not tensor.requires_grad)

@@ -167,7 +167,7 @@ class Meter(HostMeter):
         if (view := _view(value)) is not None:
             return float(np.mean(widen_bfloat16(view) if view.dtype == np.uint16 else view, dtype=np.float64))
         with unnoticed():
-            return self._outbox.add(value.astype(ms.float32).mean())
+            return self._outbox.add(self.floats(value).mean())
 
     def send(self) -> None:
         """Brings home all that was measured on a device."""

@@ -54,7 +54,7 @@ class Optimizer:
         own = [getattr(cell, name, None) for name in ("beta1", "beta2", "eps")]
         self._adam = None if any(value is None for value in own) else tuple(map(_number, own))
         rate = getattr(cell, "learning_rate", None)
-        each = rate if getattr(cell, "is_group_lr", False) else [rate] * len(cell.parameters)
+        each: Any = rate if getattr(cell, "is_group_lr", False) else [rate] * len(cell.parameters)
         self._rates = list({id(one): one for one in each if one is not None}.values())
         order = {id(one): place for place, one in enumerate(self._rates)}
         self.group_of = [order.get(id(one)) for one in each]

@@ -231,7 +231,7 @@ class Wiring:
         self._handles.append(CellHooks(network, lambda *_: None, leave, compiled))
 
     def _hook_reducer(self, reducer: nn.DistributedGradReducer) -> None:
-        listener, inputs = self._listener, []
+        listener, inputs = self._listener, list[Any]()
 
         def leave(_cell: nn.Cell, output: Any) -> None:
             listener.reduced(tensors_in(inputs.pop()), tensors_in(output))
