@@ -6,19 +6,8 @@ import mindspore as ms
 import numpy as np
 import pytest
 from mindspore import Tensor, nn, ops
-from support import oracle
-from support.ms_jobs import (
-    Block,
-    Mlp,
-    ScaledOnCpu,
-    assert_mlp_step,
-    batches,
-    mlp_by_hand,
-    scalars,
-    seeded,
-    stepper,
-    weights,
-)
+from support import ms_jobs, oracle
+from support.ms_jobs import Mlp, assert_mlp_step, batches, scalars, seeded, stepper, weights
 
 from monitor import InputError, TrainerMon
 
@@ -84,7 +73,7 @@ def test_a_compiled_cell_inside_an_eager_one(recording, caplog):
         "head.output",
         ".output",
     ]
-    _, _, activation_gradients, gradients = mlp_by_hand(before, *batch)
+    _, _, activation_gradients, gradients = ms_jobs.mlp_by_hand(before, *batch)
     oracle.assert_table(run.stats("grad_reduced"), {f"inner.{name}": one for name, one in gradients.items()}, 2e-5)
     oracle.assert_describes(
         oracle.one_row(run.stats("actv_grad"), "inner.act.input"), activation_gradients["act.input"], 2e-5
@@ -110,7 +99,7 @@ def test_model_train_in_graph_mode(recording, graph_mode, caplog):
 def test_loss_scale_and_skipped_steps_in_graph_mode(recording, graph_mode):
     net, data = seeded(Mlp()), batches(3)
     opt = nn.SGD(net.trainable_params(), 0.1)
-    step = ScaledOnCpu(nn.WithLossCell(net, nn.MSELoss()), opt, nn.DynamicLossScaleUpdateCell(1024, 2, 100))
+    step = ms_jobs.ScaledOnCpu(nn.WithLossCell(net, nn.MSELoss()), opt, nn.DynamicLossScaleUpdateCell(1024, 2, 100))
     recording.start(net, opt)
     for x, y in (data[0], (data[1][0], data[1][1] * 1e37), data[2]):
         before = weights(net)
@@ -150,7 +139,7 @@ class Awkward(nn.Cell):
 
     def __init__(self):
         super().__init__()
-        self.stem, self.block, self.odd, self.own = nn.Dense(8, 8), Block(dropout=0.1), Odd(), WithBprop()
+        self.stem, self.block, self.odd, self.own = nn.Dense(8, 8), ms_jobs.Block(dropout=0.1), Odd(), WithBprop()
         self.head = nn.Dense(8, 8).to_float(ms.float16)
         self.head.weight = self.stem.weight
         self.block.norm.recompute()
@@ -217,3 +206,16 @@ def test_cells_in_lists_report_from_a_graph_as_they_do_in_python():
         if kind == "actv_grad":
             del expected["blocks.3.0.input"]  # a graph shows it after its cast, which no cell returned
         assert found == pytest.approx(expected, 5e-3)
+
+
+class Root(nn.Cell):
+    def construct(self, x):
+        return ops.sqrt(x)
+
+
+def test_a_nan_of_the_last_cell_is_blamed_on_it_and_not_on_the_loss(graph_mode):
+    net = seeded(nn.SequentialCell(nn.Dense(6, 3), Root()))
+    trainer = nn.TrainOneStepCell(nn.WithLossCell(net, nn.MSELoss()), nn.SGD(net.trainable_params()))
+    with TrainerMon({"format": "api"}).monitor(trainer) as monitor:
+        trainer(*batches(1)[0])
+        assert [(one.phase, one.name) for one in monitor.incidents] == [("forward", "1")]

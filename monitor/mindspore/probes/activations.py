@@ -20,8 +20,9 @@ from monitor.mindspore.forward import recomputed_block
 from monitor.mindspore.graphs import Runtime
 from monitor.mindspore.meter import Sent
 from monitor.mindspore.probe import Context, Probe
+from monitor.recording.activations import ActivationRows
 from monitor.recording.calls import Site, Visit
-from monitor.recording.nested import instances_in, numbered
+from monitor.recording.nested import instances_in
 from monitor.recording.probes import add_row
 from monitor.recording.readings import Pending, Reading, Row
 
@@ -54,12 +55,9 @@ def _fingerprint(reading: Reading | None) -> Hashable:
     return (reading.shape, reading.dtype, row.tobytes()) if row[1] < row[2] and np.isfinite(row).all() else None
 
 
-class Activations(Probe):
-    part = "activations"
-
+class Activations(Probe, ActivationRows):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._names: dict[tuple[Site, str, int], list[str]] = {}
         self._on_node, self._on_gradient = self.hook(self._node_fired), self.hook(self._record_gradient)
         self._leaves: list[tuple[_Tap, Any]] = []
         self._returned: dict[Hashable, _Tap] = {}
@@ -69,12 +67,6 @@ class Activations(Probe):
         self._block: Any = None
         self._blocks = 0
         self._recomputed: dict[int, _Seen] = {}
-
-    def wanted(self) -> bool:
-        return self.features.activations or self.features.activation_gradients
-
-    def watches(self, site: Site) -> bool:
-        return site.key in self.context.selection.activations
 
     def enter(self, visit: Visit, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if visit.outermost:
@@ -121,12 +113,6 @@ class Activations(Probe):
                 self._leaves.append((tap, handle))
             else:
                 handle.remove()
-
-    def _row_names(self, site: Site, side: str, count: int) -> list[str]:
-        names = self._names.get((site, side, count))
-        if names is None:
-            names = self._names[site, side, count] = numbered(f"{site.name}.{side}", count)
-        return names
 
     def _look_up(self, seen: dict[int, _Seen], tensor: Any) -> _Seen:
         if isinstance(tensor, Parameter | Sent):

@@ -16,10 +16,11 @@ from monitor.pytorch.backward import inside_custom_function
 from monitor.pytorch.compiled.runtime import Flags, Run, Slot, Traced
 from monitor.pytorch.events import Visit
 from monitor.pytorch.inventory import Site
-from monitor.pytorch.nested import numbered, tensors_in
+from monitor.pytorch.nested import tensors_in
 from monitor.pytorch.private import next_node_number
 from monitor.pytorch.probe import Context, Probe, add_row
 from monitor.pytorch.probes.taps import Tap, Taps
+from monitor.recording.activations import ActivationRows
 from monitor.recording.readings import Pending, Reading, Row, one
 
 
@@ -46,13 +47,10 @@ def _look_up(seen: dict[int, _Seen], tensor: Tensor) -> _Seen:
     return entry
 
 
-class Activations(Probe):
-    part = "activations"
-
+class Activations(Probe, ActivationRows):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._taps = Taps(self)
-        self._names: dict[tuple[Site, str, int], list[str]] = {}
         self._single_names = {
             site: (f"{site.name}.input", f"{site.name}.output", not site.module._modules)
             for site in context.inventory.sites
@@ -63,12 +61,6 @@ class Activations(Probe):
         self._recomputed: dict[int, _Seen] = {}
         self._run: Run | None = None
         self._seen_in_run: dict[int, _Seen] = {}
-
-    def wanted(self) -> bool:
-        return self.features.activations or self.features.activation_gradients
-
-    def watches(self, site: Site) -> bool:
-        return site.key in self.context.selection.activations
 
     def enter(self, visit: Visit, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if visit.outermost:
@@ -127,12 +119,6 @@ class Activations(Probe):
     def detach(self) -> None:
         self.end_step()
         self._taps.release_graphs()
-
-    def _row_names(self, site: Site, side: str, count: int) -> list[str]:
-        names = self._names.get((site, side, count))
-        if names is None:
-            names = self._names[site, side, count] = numbered(f"{site.name}.{side}", count)
-        return names
 
     def _record(self, visit: Visit, side: str, tensors: Sequence[Tensor], traced: Traced | None = None) -> None:
         from_leaf = side == "output" and len(tensors) == 1 and not visit.site.module._modules
