@@ -124,13 +124,13 @@ def fill_value_in_the_batch(job, at):
     return Answer(at, ("data",))
 
 
-@scenario(FAULTS, 3)
+@scenario(FAULTS, 3, earliest=3)
 def nan_only_in_backward(job, at):
     from_step(job, at, lambda x: x + 1e-3 * ops.where(x > 0.5, ops.sqrt(x * (x > 0.5)), ops.zeros_like(x)))
     return Answer(at, ("backward",), ("slot",))
 
 
-@scenario(FAULTS, 9)
+@scenario(FAULTS, 9, earliest=3)
 def loss_scale_collapse(job, at):
     job.scaler = amp.DynamicLossScaler(1024, 2, 1000)
     return nan_only_in_backward(job, at)

@@ -68,6 +68,12 @@ def test_a_huge_first_batch_is_found_by_the_second(recording):
     assert Loop(recording).run(inputs=1e6).run(40).run(inputs=1e3).found()[:2] == [("bad_batch", 0), ("bad_batch", 41)]
 
 
+def test_an_input_of_zeros_in_a_bad_step_does_not_become_the_measure(recording):
+    assert Loop(recording, {"skip_on": "non_finite"}).run(2).run(inputs=0, targets=math.nan).run(3).found() == [
+        ("non_finite", 2)
+    ]
+
+
 def test_a_matrix_of_rank_one_from_the_start(recording):
     loop = Loop(recording)
     nn.init.constant_(loop.model[2].weight, 0.01)

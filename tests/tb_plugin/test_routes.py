@@ -189,7 +189,7 @@ def test_a_run_that_was_dropped_from_memory_opens_again(board, write_run):
         assert board.get("heatmap", run=f"many{index}/job", kind="actv")["value"] == [[index]]
 
 
-@pytest.mark.parametrize(("folder", "spikes"), [("monitor-8.2.1", 0), ("monitor-26.2", 2)])
+@pytest.mark.parametrize(("folder", "spikes"), [("monitor-8.2.1", 0), ("monitor-26.2", 1)])
 def test_every_kind_and_op_of_msprobes_samples_is_charted(samples_board, folder, spikes):
     run = samples_board.run_id(folder)
     summary = samples_board.get("run", run=run)

@@ -68,5 +68,5 @@ class BadBatch(Rule[BadBatchOptions]):
             if self._first_step is None:
                 self._first_step = step.number
             elif not step.calm:  # a huge first batch must not stay the measure
-                forget = (self._levels.count == 2) & (self._levels.high > _EARLY_FACTOR * size)
+                forget = (self._levels.count == 2) & (self._levels.high > _EARLY_FACTOR * size) & (size > 0)
                 self._levels.high[forget] = self._levels.typical[forget] = size[forget]
