@@ -48,13 +48,17 @@ class Port:
 
     def verdict(self, a: Call, b: Call, gaps: list[Gap], fault: Fault | None, rtol: float) -> Fault | None:
         """`fault` is what the call would be blamed for within one framework."""
+        return self._of_results(a, b, gaps, fault, rtol) or _of_momentum(a, b, gaps)
+
+    def _of_results(self, a: Call, b: Call, gaps: list[Gap], fault: Fault | None, rtol: float) -> Fault | None:
         outputs = [gap for gap in gaps if gap.a.leaf.side == "output" and gap.relative > rtol]
         if a.name.direction != "forward" or not outputs:
             return None if fault is None or self._is_harmless(a, b, gaps, fault) else fault
         if fault and self._is_harmless(a, b, gaps, fault):
             return None
-        differing = dict(_differing_arguments(a, b))
-        if differing and (fault.cause in ("call", "argument") if fault else "eps" in differing):
+        differing = {name: values for name, values in _differing_arguments(a, b) if name != "momentum"}
+        is_own = fault is not None and (fault.cause in ("call", "argument") or "training" in differing)
+        if differing and (is_own if fault else "eps" in differing):
             detail = ", ".join(f"{name} is {x} in A and {y} in B" for name, (x, y) in differing.items())
             return Fault("argument", fault.gap if fault else outputs[0], None, detail)
         if fault:
@@ -91,6 +95,26 @@ class Port:
         for call in reached[0] or ():
             self._harmless.update((call, *self._flows[0].gradients_of(call)))
         return True
+
+
+def _of_momentum(a: Call, b: Call, gaps: list[Gap]) -> Fault | None:
+    """It moves only the running statistics, so no result of a training step shows it."""
+    if a.operation != "batchnorm" or a.name.is_module or a.name.direction != "forward" or not gaps:
+        return None
+    values = dict(_differing_arguments(a, b)).get("momentum")
+    if values is None or not all(map(_updates_statistics, (a, b))):
+        return None
+    detail = (
+        f"momentum is {values[0]:g} in A and {values[1]:g} in B, as PyTorch counts it, so the running statistics"
+        " differ. MindSpore's nn.BatchNorm layers take 1 minus PyTorch's momentum"
+    )
+    shown = next((gap for gap in gaps if gap.a.leaf.side == "output"), gaps[0])
+    return Fault("argument", shown, shown, detail)
+
+
+def _updates_statistics(call: Call) -> bool:
+    has_them = any(tensor.leaf.path in (("1",), ("running_mean",)) for tensor in call.side("input"))
+    return has_them and bool(_arguments(call).get("training"))
 
 
 def _arguments(call: Call) -> dict[str, Any]:

@@ -88,12 +88,13 @@ keywords:
   dim: [axis]
   keepdim: [keep_dims, keepdims]
   negative_slope: [alpha]
+  training: [is_training]
 
 # Arguments that are compared by name, for `Functional` and `MintFunctional`: the position, and the default.
 arguments:
   layer_norm: {eps: [4, 1.0e-5]}
   group_norm: {eps: [4, 1.0e-5]}
-  batch_norm: {eps: [7, 1.0e-5]}
+  batch_norm: {training: [5, false], momentum: [6, 0.1], eps: [7, 1.0e-5]}
   instance_norm: {eps: [7, 1.0e-5]}
   gelu: {approximate: [1, none]}
   softmax: {dim: [1, null]}

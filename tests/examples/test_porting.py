@@ -8,9 +8,11 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import torch
 from typer.testing import CliRunner
 
 from dumps_to_tb.cli import app
+from monitor import PrecisionDebugger
 
 pytestmark = pytest.mark.slow
 EXAMPLE = Path(__file__).resolve().parents[2] / "examples" / "porting"
@@ -19,7 +21,8 @@ import os
 
 import numpy as np
 import port
-from mindspore import nn
+from mindspore import Tensor, nn
+from monitor import PrecisionDebugger
 
 port.record(mended=False)
 port.record(mended=True)
@@ -30,6 +33,14 @@ os.chdir("epsilon")
 np.savez("start.npz", **start | {"batches": start["batches"][:1]})
 port.layer_norm = lambda: nn.LayerNorm((port.WIDTH,))
 port.record(mended=True)
+
+os.chdir("..")
+for name, (momentum, training) in dict(right=(0.9, True), copied=(0.1, True), eval=(0.9, False)).items():
+    norm = nn.BatchNorm2d(3, momentum=momentum).set_train(training)
+    debugger = PrecisionDebugger(level="mix", dump_path=f"norm-{name}")
+    debugger.start(norm)
+    norm(Tensor(np.arange(96, dtype=np.float32).reshape(2, 3, 4, 4)))
+    debugger.stop()
 """
 
 
@@ -97,6 +108,26 @@ def test_the_default_epsilon_is_found_among_modules_or_apis_alone(recorded, tmp_
     first = answer("compare", original, wrong)["first"]
     assert first["name"] == name and words in first["message"]
     assert answer("compare", original, mended)["first"] is None
+
+
+@pytest.mark.parametrize(
+    ("options", "training", "port", "words"),
+    [
+        ({}, True, "right", None),
+        ({}, True, "copied", "momentum is 0.1 in A and 0.9 in B"),
+        ({}, True, "eval", "training is True in A and False in B."),
+        ({"momentum": 0.5}, False, "eval", None),
+        ({"track_running_stats": False}, True, "copied", None),
+    ],
+)
+def test_a_batch_norms_momentum_and_mode_are_named(recorded, tmp_path, options, training, port, words):
+    norm = torch.nn.BatchNorm2d(3, **options).train(training)
+    debugger = PrecisionDebugger(level="mix", dump_path=str(tmp_path / "dump"))
+    debugger.start(norm)
+    norm(torch.arange(96.0).reshape(2, 3, 4, 4))
+    debugger.stop()
+    first = answer("compare", tmp_path / "dump", recorded / f"norm-{port}")["first"]
+    assert (first["cause"] == "argument" and words in first["message"]) if words else first is None
 
 
 def test_a_mapping_names_the_ports_own_words_for_both_commands(recorded, tmp_path):
