@@ -58,4 +58,5 @@ groups:
 skipped_primitives: [
   ProxyOp, CompileOp, Shape, DynamicShape, TensorShape, Rank, Size, DType, "IsInstance*", IsConstant, "Is*Unknown", Depend,
   Load, UpdateState, Partial, J, HookBackward, CellBackwardHook, InsertGradientOf, Print, TensorDump, DumpGradient,
-  "*Summary", "Make*", "Sequence*", "Scalar[!T]*", "Tuple[!T]*", "List[!T]*", MixedPrecisionCast, Generator]
+  "*Summary", "Make*", "Sequence*", "Scalar[!T]*", "Tuple[!T]*", "List[!T]*", MixedPrecisionCast, Generator,
+  typeof, hastype, "Is*UnKnown", IsTensorBoolCond, StringToEnum]

@@ -114,7 +114,7 @@ def _function_wrapper(function: Function, api: Api) -> Function:
 def _primitive_wrapper(call: Function) -> Function:
     @functools.wraps(call)
     def wrapper(primitive: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if hidden.depth or not any(calls.takes_apis for calls in _listeners) or not is_dumped(type(primitive).__name__):
+        if hidden.depth or not any(calls.takes_apis for calls in _listeners) or not is_dumped(_kind(primitive)):
             return call(primitive, *args, **kwargs)
         # What it was made with, such as an epsilon, is recorded as if it had been passed by keyword.
         made_with = {name: value for name, value in getattr(primitive, "init_attrs", {}).items() if name != "name"}
@@ -123,8 +123,13 @@ def _primitive_wrapper(call: Function) -> Function:
     return wrapper
 
 
+def _kind(primitive: Primitive) -> str:
+    """Some have no class of their own, as `Primitive("typeof")`."""
+    return primitive.name if type(primitive) is Primitive else type(primitive).__name__
+
+
 def _api_of(primitive: Primitive) -> Api:
-    kind = type(primitive).__name__
+    kind = _kind(primitive)
     for name, value in vars(_thread.cells[-1]).items() if _thread.cells else ():
         if value is primitive:
             return api_named(f"Primitive.{name}", kind)

@@ -106,7 +106,7 @@ def test_each_namespace_has_its_prefix_and_inner_calls_are_left_out(dumping):
         x[0] = 7
         with pytest.raises(ValueError):
             x.reshape(3)
-        ops.Shape()(x)
+        ops.Shape()(x), ops.typeof(x), ops.Primitive("TensorMove")(x)
     files = dumping.files()
     assert [name.removesuffix(".0.forward") for name in files.names()] == [
         "Functional.gelu",
@@ -120,6 +120,7 @@ def test_each_namespace_has_its_prefix_and_inner_calls_are_left_out(dumping):
         "Tensor.__matmul__",
         "Tensor.__setitem__",
         "Tensor.reshape",
+        "Primitive.TensorMove.TensorMove",
     ]
     assigned = files["Tensor.__setitem__.0.forward"]
     assert assigned["input_args"][0]["Max"] < assigned["output"][0]["Max"] == 7
