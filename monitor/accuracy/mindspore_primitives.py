@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any
 
@@ -63,16 +63,48 @@ def _layer_norm(
 def _convolution(
     x: Tensor, weight: Tensor, *, pad_mode: str, pad: Any, stride: Any, dilation: Any, group: int, **others: Any
 ) -> Tensor:
-    if others.get("data_format", "NCHW") != "NCHW":
-        raise CannotCheck("Its reference is for the format NCHW.")
-    stride, dilation = ([one] * 2 if isinstance(one, int) else one[-2:] for one in (stride, dilation))
+    _require_channels_first(others)
+    stride, dilation = _pair(stride), _pair(dilation)
     pads = ([pad] * 4 if isinstance(pad, int) else pad) if pad_mode.lower() == "pad" else [0] * 4
     if pad_mode.lower() == "same":
-        pads = []
-        for size, kernel, step, gap in zip(x.shape[2:], weight.shape[2:], stride, dilation, strict=True):
-            missing = max((-(-size // step) - 1) * step + (kernel - 1) * gap + 1 - size, 0)
-            pads += [missing // 2, missing - missing // 2]
+        pads = _same_pads(x, weight.shape[2:], stride, dilation)
     return functional.conv2d(functional.pad(x, [*pads[2:], *pads[:2]]), weight, None, stride, 0, dilation, group)
+
+
+def _max_pool(x: Tensor, *, kernel_size: Any, strides: Any, pad_mode: str, **others: Any) -> Tensor:
+    _require_channels_first(others)
+    kernel_size, strides = _pair(kernel_size), _pair(strides)
+    if pad_mode.lower() == "same":
+        pads = _same_pads(x, kernel_size, strides, [1, 1])
+        x = functional.pad(x, [*pads[2:], *pads[:2]], value=-torch.inf)
+    return functional.max_pool2d(x, kernel_size, strides)
+
+
+def _batch_norm(
+    x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, var: Tensor, *, is_training: bool, epsilon: float, **rest: Any
+) -> Tensor:
+    """Its first result. What the others hold depends on the device."""
+    _require_channels_first(rest)
+    running = (None, None) if is_training else (mean.detach(), var.detach())
+    return functional.batch_norm(x, running[0], running[1], scale, bias, is_training, eps=epsilon)
+
+
+def _require_channels_first(attributes: dict[str, Any]) -> None:
+    if attributes.get("data_format", "NCHW") != "NCHW":
+        raise CannotCheck("Its reference is for the format NCHW.")
+
+
+def _pair(value: Any) -> list[int]:
+    return [value] * 2 if isinstance(value, int) else list(value[-2:])
+
+
+def _same_pads(x: Tensor, window: Sequence[int], stride: Sequence[int], dilation: Sequence[int]) -> list[int]:
+    """Top, bottom, left and right."""
+    pads = []
+    for size, kernel, step, gap in zip(x.shape[2:], window, stride, dilation, strict=True):
+        missing = max((-(-size // step) - 1) * step + (kernel - 1) * gap + 1 - size, 0)
+        pads += [missing // 2, missing - missing // 2]
+    return pads
 
 
 _REFERENCES: dict[str, Function] = {
@@ -87,5 +119,7 @@ _REFERENCES: dict[str, Function] = {
     "LayerNorm": _layer_norm,
     "RmsNorm": lambda x, gamma, *, epsilon: fused.rms_norm(x, gamma, epsilon),
     "Conv2D": _convolution,
+    "MaxPool": _max_pool,
+    "BatchNorm": _batch_norm,
     "GeLU": lambda x: functional.gelu(x, approximate="tanh"),
 }

@@ -118,6 +118,36 @@ def test_mindspore_calls(tmp_path):
     dump.expect_only_the_second_of_each_to_fail()
 
 
+def test_mindspores_batch_norm_and_max_pool(tmp_path):
+    dump, (x, given), (scale, bias, mean) = Written(tmp_path / "dump", "mindspore"), values(2, 2, 3, 4, 4), values(3, 3)
+    operands, each = [x, scale, bias, mean, np.ones(3, np.float32)], np.s_[:, None, None]
+    batch = x.astype(float).mean((0, 2, 3)), x.astype(float).var((0, 2, 3))
+    for is_training, (centre, variance) in {True: batch, False: operands[3:]}.items():
+        normed = (x - centre[each]) / np.sqrt(variance[each] + 0.01)
+        attributes = {"is_training": is_training, "epsilon": 0.01, "momentum": 0.1}
+        dump.add("Primitive.norm.BatchNorm", operands, attributes, normed * scale[each] + bias[each])
+    largest = x.reshape(2, 3, 2, 2, 2, 2).max((3, 5))
+    spread = np.kron(given[..., :2, :2], np.ones((2, 2))) * (x == np.kron(largest, np.ones((2, 2))))
+    attributes = {"kernel_size": 2, "strides": 2, "pad_mode": "VALID"}
+    dump.add("Primitive.pool.MaxPool", [x], attributes, largest, gradients=[given[..., :2, :2], spread])
+    x[..., 3, :], x[..., 3] = -np.inf, -np.inf
+    padded = x.reshape(2, 3, 2, 2, 2, 2).max((3, 5))
+    dump.add("Primitive.pool.MaxPool", [x[..., :3, :3]], attributes | {"pad_mode": "SAME"}, padded)
+    dump.expect_only_the_second_of_each_to_fail()
+
+
+def test_mindspore_takes_the_dtype_of_a_new_tensor_by_position(tmp_path):
+    dump, x = Written(tmp_path / "dump", "mindspore"), values(2)
+    dump.add("Functional.ones", [[2, 3], None], {}, np.ones((2, 3)))
+    dump.add("Functional.eye", [2, None, None], {}, np.eye(2))
+    dump.add("Tensor.new_ones", [x, [3], None], {}, np.ones(3))
+    dump.add("Functional.zeros", [[2, 3], None], {}, np.zeros((2, 3)))
+    dump.data["Functional.zeros.1.forward"]["output"] = dump.data["Functional.ones.0.forward"]["output"]
+    for name in ("ones", "eye", "zeros"):
+        dump.data[f"Functional.{name}.0.forward"]["input_args"][-1] = {"type": "mindspore.dtype", "value": "Float32"}
+    dump.expect_only_the_second_of_each_to_fail()
+
+
 def test_upstreams_dumps_say_what_is_missing_to_run_them(samples, tmp_path):
     root = samples / "upstream" / "mindspore_vs_pytorch"
     calls = check(root / "mindspore_data", "-o", tmp_path, "--allow", "RmsNorm,all_reduce")
