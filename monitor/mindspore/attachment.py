@@ -15,7 +15,7 @@ from monitor.config.selection import select
 from monitor.messages import logger
 from monitor.mindspore import arrays, limits
 from monitor.mindspore.backward import Backward, in_backward
-from monitor.mindspore.forward import ForwardTracker
+from monitor.mindspore.forward import ForwardTracker, Modes
 from monitor.mindspore.graphs import Groups, Runtime
 from monitor.mindspore.hooks import Hook, catch_up, shield
 from monitor.mindspore.inventory import Weight
@@ -128,13 +128,13 @@ class Attachment(BaseAttachment):
         if self._forward:
             self._forward.leave(site, output)
 
-    def hear_call(self, site: Site, groups: Groups, token: int) -> None:
+    def hear_call(self, site: Site, modes: Modes, groups: Groups, token: int) -> None:
         if not self._is_in_graphs:
             self._is_in_graphs = True
             limits.tell_of_graphs(self.recorder, self.on_host)
             self._tell_of_unreported()
         if self._forward:
-            self._forward.hear_call(site, groups[0], groups[1], token)
+            self._forward.hear_call(site, modes, groups[0], groups[1], token)
         for scale in groups[2]:
             self.scaling.reported = float(scale.elements.item())
 

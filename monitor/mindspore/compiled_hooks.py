@@ -7,7 +7,7 @@ from typing import Any
 from mindspore import Tensor, nn, ops
 
 from monitor.mindspore import portable
-from monitor.mindspore.graphs import DeviceReporter, Reporter, Ties, tensors_of
+from monitor.mindspore.graphs import DeviceReporter, Reporter, Ties, redirected, tensors_of
 from monitor.mindspore.hooks import Hook
 from monitor.mindspore.meter import device_sample_of
 from monitor.mindspore.optimizers import Optimizer, Watched
@@ -26,7 +26,7 @@ class CompiledHooks:
 
         def compiled(inputs: Any, output: Any) -> Any:
             given, returned = tensors_of(inputs), tensors_of((output,))
-            token = report(port, (len(given), len(returned), len(scale)), given + returned, scale)
+            token = report(redirected(port), (len(given), len(returned), len(scale)), given + returned, scale)
             return tie(output, token, with_gradients)
 
         return compiled

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from monitor.mindspore.arrays import executor
 from monitor.mindspore.backward import in_backward
@@ -33,9 +33,19 @@ def recomputed_block() -> FrameType | None:
     return frame
 
 
+class Modes(NamedTuple):
+    """Which were in train mode when a graph was compiled."""
+
+    model: bool
+    cell: bool
+
+
 @dataclass(eq=False)
 class _Reported:
     site: Site
+    modes: Modes
+    is_training: bool
+    """If not, only a gradient can show that it was no evaluation."""
     inputs: list[Sent]
     outputs: list[Sent]
     token: int
@@ -97,9 +107,13 @@ class ForwardTracker:
             self._stack.clear()
             self._context.emit("end_forward")
 
-    def hear_call(self, site: Site, inputs: list[Sent], outputs: list[Sent], token: int) -> None:
+    def hear_call(self, site: Site, modes: Modes, inputs: list[Sent], outputs: list[Sent], token: int) -> None:
         """A graph reports a call at its end, so it waits for those around it, to be told in the order of Python."""
-        call, waiting = _Reported(site, inputs, outputs, token, time.perf_counter()), self._reported
+        last = self._reported[-1] if self._reported else None
+        if last and last.site.vpp_stage == site.vpp_stage and last.modes.model != modes.model:
+            self.replay_reports()  # training and evaluation are never one forward
+        is_training = modes.cell and site.module.training
+        call, waiting = _Reported(site, modes, is_training, inputs, outputs, token, time.perf_counter()), self._reported
         first = next((place for place, other in enumerate(waiting) if other.is_inside(site)), len(waiting))
         call.children, waiting[first:] = waiting[first:], []
         call.started = call.children[0].started if call.children else call.started
@@ -137,7 +151,7 @@ class ForwardTracker:
             self._context.emit("recompute", site, side, value, among=self._listeners[site][False])
 
     def _replay(self, call: _Reported, forward: Forward | None = None) -> Visit | None:
-        self._enter(call.site, tuple(call.inputs), {}, call.started, forward)
+        self._enter(call.site, tuple(call.inputs), {}, call, forward)
         for child in call.children:
             self._replay(child)
         visit = self._leave(call.outputs[0] if len(call.outputs) == 1 else tuple(call.outputs))
@@ -148,14 +162,14 @@ class ForwardTracker:
         return visit
 
     def _enter(
-        self, site: Site, args: Any, kwargs: Any, started: float | None = None, forward: Forward | None = None
+        self, site: Site, args: Any, kwargs: Any, reported: _Reported | None = None, forward: Forward | None = None
     ) -> None:
         stack, recorder = self._stack, self._recorder
         if stack:
             forward = stack[0][1].forward if stack[0][1] else None
             self._first = self._first or site
         elif forward is None:
-            forward = self._start(site, started)
+            forward = self._start(site, reported)
         if (
             forward is None
             or PART in recorder.switched_off
@@ -177,13 +191,13 @@ class ForwardTracker:
                 visit.forward.seen.clear()
         return visit
 
-    def _start(self, site: Site, started: float | None) -> Forward | None:
+    def _start(self, site: Site, reported: _Reported | None) -> Forward | None:
         recorder = self._recorder
         self._before_forward()
         recorder.begin()
         if recorder.active and self._first_step is None:
             self._first_step = recorder.step
         forward = self.latest = Forward(recorder, site, recorder.features_due or recorder.step == self._first_step)
-        if site.module.training:
-            self._context.backward.confirm(forward, started)
+        if reported.is_training if reported else site.module.training:
+            self._context.backward.confirm(forward, reported.started if reported else None)
         return forward if recorder.active else None

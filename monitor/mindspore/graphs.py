@@ -43,6 +43,8 @@ class Port:
         """`listener` also gets the token under which the gradients of the report's outputs will come."""
         self.listener = listener
         self.number = next(_numbers)
+        self.redirect: Callable[[], int] | None = None
+        """Asked, while a graph is compiled, for the port to which that graph shall report instead."""
         _ports[self.number] = self
 
 
@@ -141,6 +143,15 @@ def is_exported() -> bool:
 
 
 is_exported.add_prim_attr("forbid_reuse_result", True)
+
+
+@Constant
+def redirected(number: Any) -> int:
+    port = _ports.get(number["value"])
+    return port.redirect() if port and port.redirect else int(number["value"])
+
+
+redirected.add_prim_attr("forbid_reuse_result", True)
 
 
 @Constant

@@ -7,13 +7,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any, Protocol
 
 from mindspore import nn
 
 from monitor.config.selection import select
 from monitor.mindspore.compiled_hooks import CompiledHooks
+from monitor.mindspore.forward import Modes
 from monitor.mindspore.graphs import Groups, Port, Runtime
 from monitor.mindspore.hooks import (
     CellHooks,
@@ -48,7 +49,7 @@ class Listener(Protocol):
     def arrive(self, weight: Weight, gradient: Any) -> None: ...
     def reduced(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None: ...
     def note_loss(self, losses: Sequence[Any]) -> None: ...
-    def hear_call(self, site: Site, groups: Groups, token: int) -> None: ...
+    def hear_call(self, site: Site, modes: Modes, groups: Groups, token: int) -> None: ...
     def hear_gradient(self, groups: Groups, token: int) -> None: ...
     def replay_reports(self) -> None: ...
 
@@ -110,6 +111,7 @@ class Wiring:
         self._handles: list[Any] = []
         self._unhooked = list(plan.hooked_weights)
         self._models = {id(site.module) for site in plan.sites if not site.name}
+        self._model_of_stage = {site.vpp_stage: site.module for site in plan.sites if not site.name}
         self._listed = {id(cell) for site in plan.inventory.sites for cell in _listed_in(site.module)}
         self.unreported: list[str] = []
         """The cells that no graph can report."""
@@ -143,7 +145,7 @@ class Wiring:
         """Compiled graphs keep their reports, which nobody hears."""
         Runtime.gradient_ports.difference_update(self._ports[:1])
         for port in self._ports:
-            port.listener = lambda _groups, _token: None
+            port.listener, port.redirect = lambda _groups, _token: None, None
         self._ports.clear()
         while self._handles:
             self._handles.pop().remove()
@@ -155,10 +157,22 @@ class Wiring:
         self._ports.append(Port(self._shield(callback, part)))
         return self._ports[-1].number
 
+    def _port_of_calls(self, site: Site) -> int:
+        """A graph runs behind Python, whose flags may have changed by then. So each mode has a port of its own."""
+        model = self._model_of_stage.get(site.vpp_stage, site.module)
+
+        @cache
+        def port_for(modes: Modes) -> int:
+            return self._port(partial(self._listener.hear_call, site, modes), "module calls")
+
+        number = port_for(Modes(model=False, cell=False))
+        self._ports[-1].redirect = lambda: port_for(Modes(model.training, site.module.training))
+        return number
+
     def _hook_cell(self, site: Site) -> None:
         listener, plan, compiled = self._listener, self.plan, unchanged
         if site in plan.reported:
-            port = self._port(partial(listener.hear_call, site), "module calls")
+            port = self._port_of_calls(site)
             scale = () if site.name else listener.scaling.parameters
             compiled = self._compiled.for_cell(port, plan.with_gradients or not site.name, scale)
             if id(site.module) in self._listed and ListedCell.is_possible(site.module):

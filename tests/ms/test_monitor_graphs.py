@@ -219,3 +219,22 @@ def test_a_nan_of_the_last_cell_is_blamed_on_it_and_not_on_the_loss(graph_mode):
     with TrainerMon({"format": "api"}).monitor(trainer) as monitor:
         trainer(*batches(1)[0])
         assert [(one.phase, one.name) for one in monitor.incidents] == [("forward", "1")]
+
+
+@pytest.mark.parametrize("sets_train", [True, False], ids=["set_train", "never set_train"])
+def test_evaluation_in_graph_mode_joins_no_step(recording, graph_mode, sets_train):
+    net, ((x, y),) = seeded(nn.SequentialCell(nn.Dense(6, 3))).set_train(False), batches(1)
+    opt, spoilt = nn.SGD(net.trainable_params(), 0.1), Tensor(np.full((2, 6), np.nan, np.float32))
+    monitor = recording.start(net, opt)
+    trainer = nn.TrainOneStepCell(nn.WithLossCell(net, nn.MSELoss()), opt)
+    for evaluated in (net, net[0], net):
+        trainer.set_train(sets_train)(x, y)
+        net.set_train(False)
+        evaluated(spoilt)
+    net.set_train(sets_train)
+    rows = recording.finish(gaps=2).stats("actv")
+    assert rows[["step", "micro_step", "call", "name"]].values.tolist() == [
+        [step, 0, 0, name] for step in range(3) for name in (".input", "0.input", "0.output", ".output")
+    ]
+    assert rows[rows.name == "0.input"].norm.tolist() == pytest.approx([np.linalg.norm(x.asnumpy())] * 3, 1e-5)
+    assert not monitor.incidents
