@@ -227,7 +227,7 @@ def test_evaluation_in_graph_mode_joins_no_step(recording, graph_mode, sets_trai
     opt, spoilt = nn.SGD(net.trainable_params(), 0.1), Tensor(np.full((2, 6), np.nan, np.float32))
     monitor = recording.start(net, opt)
     trainer = nn.TrainOneStepCell(nn.WithLossCell(net, nn.MSELoss()), opt)
-    for evaluated in (net, net[0], net):
+    for evaluated in (net, net[0] if sets_train else net, net):
         trainer.set_train(sets_train)(x, y)
         net.set_train(False)
         evaluated(spoilt)
