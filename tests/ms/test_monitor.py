@@ -160,6 +160,22 @@ def test_accumulated_gradients_are_recorded_before_clipping(recording, path, the
     oracle.assert_table(run.stats("grad_reduced"), whole, 2e-5, step=1)
 
 
+@pytest.mark.parametrize("clipped_step", [0, 1])
+def test_clipping_a_mean_never_changes_the_scale_within_a_run(recording, caplog, clipped_step):
+    net, data, means = seeded(Mlp()), batches(3), []
+    opt = nn.SGD(net.trainable_params(), 0.1)
+    recording.start(net, opt)
+    differentiate = ms.grad(lambda x, y: ops.mse_loss(net(x), y), None, opt.parameters)
+    for step in range(3):
+        mean = tuple(sum(parts) / 3 for parts in zip(*(differentiate(*b) for b in data), strict=True))
+        means.append(np.linalg.norm([np.linalg.norm(array(one)) for one in mean]))
+        opt(ops.clip_by_global_norm(mean, 0.01) if step == clipped_step else mean)
+    stays_sum = clipped_step == 0
+    norms = scalars(recording.finish(gaps=int(stays_sum)), "grad_norm")
+    assert list(norms.values()) == pytest.approx(np.array(means) * (3 if stays_sum else 1), 1e-4)
+    assert ("3 times the mean" in caplog.text) == stays_sum
+
+
 def test_on_a_device_the_host_waits_only_when_the_step_ends(device, monkeypatch):
     monkeypatch.setattr(Runtime, "was_compiled", False)
     net, (batch,), waits = seeded(nn.Dense(6, 3)), batches(1), []

@@ -61,6 +61,8 @@ class Gradients(Probe):
         self._reduced: dict[Weight, Row] = {}
         self._divisor = 1.0
         """What the loop itself divides the backwards' sum by."""
+        self._takes_mean: bool | None = None
+        """Settled by the first step with several backwards, so that the scale of a run never jumps."""
         self._has_warned = False
 
     def wanted(self) -> bool:
@@ -177,23 +179,42 @@ class Gradients(Probe):
         is_known = backward.usual_count == backward.count and self._divisor == 1
         if update.optimizer is None or (is_known and (backward.count == 1 or not self.context.on_host)):
             return
-        both = [weight for weight in self._tracks if weight in update.gradients]
-        if not both:
+        if (found := self._ratio_to_given(update, update.optimizer.loss_scale)) is None:
             return
-        own = self._sum(self._tracks[both[0]], 1.0, False)
-        given = self.meter.measure(update.gradients[both[0]], update.optimizer.loss_scale)
-        if not Runtime.thread.is_in_graph:
-            self.meter.send()
-        if not (own and given and 0 < (norm := _numbers(given)[0]) < math.inf):
-            return
-        ratio = float(_numbers(own.reading)[0] / norm)
+        ratio, tolerance = found
         for mean in (backward.count, 1) if 0.5 < ratio < math.inf else ():
             scale = 2.0 ** round(math.log2(ratio / max(mean, 1)))
-            tolerance = 1e-5 if given.dtype == "Float32" else 1e-3
             if (scale == 1 or scale >= _LEAST_LOSS_SCALE) and abs(ratio / (mean * scale or 1) - 1) < tolerance:
-                self._divisor = mean * scale
+                self._divisor = self._settle_mean(mean) if scale == 1 else mean * scale
                 self._warn_of_scale(scale)
                 return
+        self._settle_mean(1)
+
+    def _ratio_to_given(self, update: Update, loss_scale: float) -> tuple[float, float] | None:
+        """Of our sum to what the optimizer gets, with its precision, for the first gradient that is not zero."""
+        for weight in (weight for weight in self._tracks if weight in update.gradients):
+            own = self._sum(self._tracks[weight], 1.0, False)
+            given = self.meter.measure(update.gradients[weight], loss_scale)
+            if not Runtime.thread.is_in_graph:
+                self.meter.send()
+            if not (own and given and (norm := _numbers(given)[0]) < math.inf):
+                break
+            if norm > 0:
+                return float(_numbers(own.reading)[0] / norm), 1e-5 if given.dtype == "Float32" else 1e-3
+        return None
+
+    def _settle_mean(self, mean: int) -> int:
+        """A clipped mean looks just like a clipped sum, so a run that starts clipped keeps to the sum."""
+        if self._takes_mean is None and self.context.backward.count > 1:
+            self._takes_mean = mean > 1
+        if mean > 1 and not self._takes_mean:
+            self.recorder.notice(
+                "the mean of the accumulated gradients",
+                f"grad_reduced and grad_norm stay their sum, {mean} times the mean, since the first step did not show "
+                "the division, as when it is clipped. Divide the loss instead of the gradients.",
+            )
+            return 1
+        return mean
 
     def _warn_of_scale(self, scale: float) -> None:
         if scale > 1 and not self._has_warned:
