@@ -7,6 +7,15 @@ import pytest
 collect_ignore_glob = [] if importlib.util.find_spec("mindspore") else ["*"]
 
 
+@pytest.fixture(autouse=True)
+def outside_a_gradient():
+    """After an exception inside `value_and_grad`, MindSpore's optimizers silently update nothing until this is done."""
+    yield
+    from mindspore.graph.api import _pynative_executor
+
+    _pynative_executor.set_grad_flag(False)
+
+
 @pytest.fixture
 def device(monkeypatch):
     """Sends CPU tensors down the path of Ascend's."""
