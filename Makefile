@@ -9,15 +9,21 @@ INSTALL := install -q --no-compile
 PYTEST := OMP_NUM_THREADS=1 PYTHONPATH=$(CURDIR)
 WORKERS ?= 2
 
-.PHONY: demo test quick lint browser
+.PHONY: demo test test-pytorch test-mindspore quick lint browser
 
 demo: .venv/.runtime
 	$(BIN)/python examples/demo.py $(if $(filter 0 no false,$(SERVE)),--no-serve)
 
 test:
 	$(MAKE) -j3 lint browser $(MINDSPORE)/.ready
+	$(MAKE) -j2 test-pytorch test-mindspore
+
+test-pytorch: .venv/.dev
 	$(PYTEST) $(BIN)/pytest -n $(WORKERS) --dist loadfile
-	$(PYTEST) $(MINDSPORE)/bin/pytest -n $(WORKERS) --dist loadfile tests/ms
+
+# In one fixed order, since MindSpore keeps state from test to test that cannot be reset.
+test-mindspore: $(MINDSPORE)/.ready
+	$(PYTEST) $(MINDSPORE)/bin/pytest tests/ms
 
 quick: .venv/.dev
 	$(PYTEST) $(BIN)/pytest -q -n $(WORKERS) --dist loadfile -m "not slow"
@@ -46,5 +52,5 @@ browser:
 
 $(MINDSPORE)/.ready: .venv/.runtime
 	test -x $(MINDSPORE)/bin/pip || $(PYTHON) -m venv $(MINDSPORE)
-	$(MINDSPORE)/bin/pip $(INSTALL) -e ".[mindspore,online]" mindspore==2.10.0 hypothesis pytest pytest-xdist
+	$(MINDSPORE)/bin/pip $(INSTALL) -e ".[mindspore,online]" mindspore==2.10.0 hypothesis pytest
 	touch $@
