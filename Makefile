@@ -21,9 +21,11 @@ test:
 test-pytorch: .venv/.dev
 	$(PYTEST) $(BIN)/pytest -n $(WORKERS) --dist loadfile
 
-# In one fixed order, since MindSpore keeps state from test to test that cannot be reset.
+# A process for each part: after an exception in a gradient, MindSpore keeps state that cannot be reset.
 test-mindspore: $(MINDSPORE)/.ready
-	$(PYTEST) $(MINDSPORE)/bin/pytest tests/ms
+	status=0; for part in tests/ms/dumping tests/ms/test_*.py; do \
+		$(PYTEST) $(MINDSPORE)/bin/pytest -q $$part || status=1; \
+	done; exit $$status
 
 quick: .venv/.dev
 	$(PYTEST) $(BIN)/pytest -q -n $(WORKERS) --dist loadfile -m "not slow"
