@@ -21,7 +21,7 @@ test:
 test-pytorch: .venv/.dev
 	$(PYTEST) $(BIN)/pytest -n $(WORKERS) --dist loadfile
 
-# A process for each part: after an exception in a gradient, MindSpore keeps state that cannot be reset.
+# A process for each part: in one process, the dump's tests make later ones fail.
 test-mindspore: $(MINDSPORE)/.ready
 	status=0; for part in tests/ms/dumping tests/ms/test_*.py; do \
 		$(PYTEST) $(MINDSPORE)/bin/pytest -q $$part || status=1; \
