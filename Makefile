@@ -3,8 +3,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 # MindSpore's tests show that it needs no torch, so it has an environment of its own.
 MINDSPORE := .venv/mindspore
-# Compiling every installed module would take longer than all the rest.
+# Compiling every installed module would take longer than all the rest, so each is compiled at its first import.
 INSTALL := install -q --no-compile
+# Container images often set this, and then every process that a test starts compiles torch again.
+unexport PYTHONDONTWRITEBYTECODE
 # One thread each, or the workers' OpenMP teams spin against each other.
 PYTEST := OMP_NUM_THREADS=1 PYTHONPATH=$(CURDIR)
 WORKERS ?= 2
