@@ -7,7 +7,6 @@ before the slash. Logged scalars keep their bare names.
 from __future__ import annotations
 
 import html
-import math
 import os
 import re
 import socket
@@ -23,18 +22,16 @@ import numpy as np
 from tensorboard.compat.proto import event_pb2, summary_pb2, types_pb2
 
 from monitor.records.append_file import AppendFile
-from monitor.records.histogram import bin_edges
+from monitor.records.event_histograms import FLOAT32_MAX, histogram_protos
 from monitor.records.incidents import Incident
 from monitor.records.kinds import HISTOGRAM_PREFIX, kind_of
 from monitor.records.table import Ints, Table
 
 EVENT_FILE_PREFIX = "events.out.tfevents."
 DRAFT_PREFIX = ".draft-events."
-_FLOAT32_MAX = float(np.finfo(np.float32).max)
+_HISTOGRAM_OPS = ("min", "max", "nans", "infs")
 _SUMMARY_FIELD = bytes([event_pb2.Event.SUMMARY_FIELD_NUMBER << 3 | 2])
 """Framing a summary by hand spares parsing and serialising it again."""
-_SLIVER = 2.0**-22
-"""A relative width that float32 still tells from none."""
 
 
 def masked_crc(data: bytes) -> bytes:
@@ -142,7 +139,7 @@ def _encode_scalars(table: Table) -> bytes:
     zeros, ends = _scalar_layout(table.kind, tuple(table.name), _row_keys(table).tobytes(), tuple(table.values))
     values = np.concatenate(list(table.values.values()))
     # TensorBoard holds float32; a larger finite value must not turn into an Inf that never happened.
-    values = np.where(np.isinf(values), values, np.clip(values, -_FLOAT32_MAX, _FLOAT32_MAX))
+    values = np.where(np.isinf(values), values, np.clip(values, -FLOAT32_MAX, FLOAT32_MAX))
     encoded = np.frombuffer(bytearray(zeros), np.uint8)
     at_every_byte = np.ndarray(len(encoded) - 3, "<f4", encoded, strides=(1,))
     at_every_byte[ends - 4] = values
@@ -153,53 +150,18 @@ def _encode_scalars(table: Table) -> bytes:
 
 
 def _encode_histograms(table: Table) -> bytes:
-    summary = summary_pb2.Summary()
-    kind = table.kind.removeprefix(HISTOGRAM_PREFIX)
-    columns = (table.values.get(op, np.full(len(table), np.nan)) for op in _HISTOGRAM_OPS)
-    rows = zip(_row_tags(table.kind, table.name, _row_keys(table)), table.objects["bins"], *columns, strict=True)
-    encoded: dict[int, summary_pb2.HistogramProto] = {}
-    for tag, pairs, low, high, nans, infs in rows:
+    lows, highs, nans, infs = (table.values.get(op, np.full(len(table), np.nan)) for op in _HISTOGRAM_OPS)
+    histograms = table.objects["bins"]
+    # One tensor may have several names.
+    rows = {id(pairs): row for row, pairs in enumerate(histograms) if len(pairs)}
+    distinct = list(rows.values())
+    protos = dict(zip(rows, histogram_protos(list(histograms[distinct]), lows[distinct], highs[distinct]), strict=True))
+    summary, kind = summary_pb2.Summary(), table.kind.removeprefix(HISTOGRAM_PREFIX)
+    tags = _row_tags(table.kind, table.name, _row_keys(table))
+    for tag, pairs, *counts in zip(tags, histograms, nans.tolist(), infs.tolist(), strict=True):
         if len(pairs):
-            proto = summary.value.add(tag=_utf8(f"{kind}/{tag}")).histo
-            if id(pairs) in encoded:  # one tensor under several names
-                proto.CopyFrom(encoded[id(pairs)])
-            else:
-                _fill_histogram(proto, pairs, low, high)
-                encoded[id(pairs)] = proto
-        for op, count in (("nans", nans), ("infs", infs)):
+            summary.value.add(tag=_utf8(f"{kind}/{tag}"), histo=protos[id(pairs)])
+        for op, count in zip(("nans", "infs"), counts, strict=True):
             if count > 0:
                 summary.value.add(tag=_utf8(f"histogram_{op}/{kind}/{tag}"), simple_value=count)
     return summary.SerializeToString()
-
-
-_HISTOGRAM_OPS = ("min", "max", "nans", "infs")
-
-
-def _fill_histogram(proto: summary_pb2.HistogramProto, pairs: Ints, low: float, high: float) -> None:
-    bins, counts = pairs.T
-    lower, upper = bin_edges(bins)
-    low = min(max(low, lower[0]), upper[0]) if math.isfinite(low) else lower[0]
-    high = min(max(high, low, lower[-1]), upper[-1]) if math.isfinite(high) else upper[-1]
-    lower[0], upper[-1] = low, high
-    # TensorBoard spreads a count over its bucket's float32 width, and can lose a bucket that has none.
-    narrow = upper - lower < np.abs(upper) * _SLIVER
-    if narrow.any():
-        lower = np.where(narrow & (bins < 0), np.maximum(lower * (1 + _SLIVER), -_FLOAT32_MAX), lower)
-        upper = np.where(narrow & (bins > 0), np.minimum(upper * (1 + _SLIVER), _FLOAT32_MAX), upper)
-    zero = bins == 0
-    if zero.any():
-        upper[zero] = lower[bins > 0].min(initial=(high - low) * 1e-9 or 1e-12)
-    middles = np.where(zero, 0.0, (lower + upper) / 2)
-    proto.min, proto.max, proto.num = lower[0], upper[-1], counts.sum()
-    proto.sum, proto.sum_squares = counts @ middles, counts @ middles**2
-    # Buckets touch, so an empty one fills each space between two bins.
-    limits: list[float] = []
-    filled: list[int] = []
-    for start, end, count in zip(lower.tolist(), upper.tolist(), counts.tolist(), strict=True):
-        if limits and start > limits[-1]:
-            limits.append(start)
-            filled.append(0)
-        limits.append(end)
-        filled.append(count)
-    proto.bucket_limit.extend(limits)
-    proto.bucket.extend(filled)
