@@ -45,6 +45,13 @@ def lanczos(matrix: Any, vector: Any, magnitude: Any) -> list[Any]:
     return entries
 
 
+def lanczos_on_host(matrix: NDArray[Any]) -> NDArray[Any]:
+    """The matrix's magnitude, followed by what `lanczos` gives."""
+    with np.errstate(all="ignore"):
+        magnitude = np.maximum(np.abs(matrix).max(), np.finfo(matrix.dtype).tiny)
+        return np.array([magnitude, *lanczos(matrix, start_vector(matrix.shape[1]), magnitude)])
+
+
 def largest_singular_value(entries: Floats, magnitude: float) -> float:
     if not math.isfinite(magnitude) or not np.isfinite(entries).all():
         return magnitude if math.isinf(magnitude) else math.nan

@@ -14,8 +14,11 @@ from monitor.pytorch.measure import fetch, local, readable, widened
 from monitor.pytorch.measure.transfer import upload
 from monitor.pytorch.probe import Context, Probe
 from monitor.recording.frame import Frame
-from monitor.recording.readings import Derived, Origin, Reading, Row
-from monitor.stats.spectrum import lanczos, stable_rank, start_vector
+from monitor.recording.readings import Derived, Origin, Pending, Reading, Ready, Row
+from monitor.stats.spectrum import lanczos, lanczos_on_host, stable_rank, start_vector
+
+_SMALL = 8192
+"""Up to so many elements the time is in the calls, where NumPy is faster, and its BLAS starts no threads."""
 
 
 def _is_whole(weight: Tensor) -> bool:
@@ -43,6 +46,16 @@ def _module_of(weight: Weight) -> tuple[int, str]:
 def _add(frame: Frame, site: Site, reading: Reading | None) -> None:
     if reading:
         frame.rows["linear_hook"].append(Row(Origin(site.vpp_stage), site.name, reading))
+
+
+def _lanczos_entries(matrix: Tensor) -> Pending:
+    if matrix.is_cpu and matrix.numel() <= _SMALL:
+        # A copy, since `numpy()` keeps a tensor's storage from ever being resized.
+        return Ready(lanczos_on_host(matrix.clone().numpy()))
+    magnitude = torch.maximum(matrix.amax(), -matrix.amin()).clamp_min(torch.finfo(matrix.dtype).tiny)
+    start = upload(start_vector(matrix.shape[1]), matrix.device).to(matrix.dtype)
+    with torch.autocast(matrix.device.type, enabled=False):
+        return fetch(torch.stack([magnitude, *lanczos(matrix, start, magnitude)]))
 
 
 class Spectrum(Probe):
@@ -104,8 +117,4 @@ class Spectrum(Probe):
             matrix = torch.cat([torch.cat([matrix.real, -matrix.imag], 1), torch.cat([matrix.imag, matrix.real], 1)])
         if matrix.shape[1] > matrix.shape[0]:
             matrix = matrix.T
-        magnitude = torch.maximum(matrix.amax(), -matrix.amin()).clamp_min(torch.finfo(matrix.dtype).tiny)
-        start = upload(start_vector(matrix.shape[1]), matrix.device).to(matrix.dtype)
-        with torch.autocast(matrix.device.type, enabled=False):
-            entries = torch.stack([magnitude, *lanczos(matrix, start, magnitude)])
-        return Reading(Derived(partial(stable_rank, summary.row), summary.source, fetch(entries)))
+        return Reading(Derived(partial(stable_rank, summary.row), summary.source, _lanczos_entries(matrix)))
