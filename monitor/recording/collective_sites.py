@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import sys
 import traceback
@@ -15,7 +16,7 @@ class CollectiveSites:
     def __init__(self, options: Communication, framework_directory: str) -> None:
         self._patterns = list(map(re.compile, options.cc_codeline))
         self._only_logs = options.cc_log_only
-        self._libraries = (framework_directory, str(Path(__file__).parents[1]))
+        self._libraries = (os.path.join(framework_directory, ""), os.path.join(Path(__file__).parents[1], ""))
         self._logged: set[str] = set()
 
     def is_chosen(self, function: str) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import traceback
 from functools import partial
 from pathlib import Path
@@ -48,7 +49,7 @@ class ExecutionOrder(_FirstCalls):
 
 class CallStacks(_FirstCalls):
     part = "stack_info"
-    plumbing: ClassVar[tuple[str, ...]] = (str(Path(__file__).parents[1]),)
+    plumbing: ClassVar[tuple[str, ...]] = (os.path.join(Path(__file__).parents[1], ""),)
     """Files whose frames are left out. An adapter adds its framework's."""
 
     def wanted(self) -> bool:
