@@ -137,7 +137,7 @@ class TrainerMon:
 
     def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
         if self._session:
-            self._session.close(error if isinstance(error, Exception) else None)
+            self._session.close(error if isinstance(error, Exception | KeyboardInterrupt) else None)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A model that holds its monitor can still be copied. The copy records nothing."""

@@ -18,7 +18,7 @@ import signal
 import sys
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import torch
@@ -90,6 +90,37 @@ def resumable(seed=0, steps=None, **config):
     job.end()
 
 
+def never_flushing():
+    job = Training().monitored()
+    while True:
+        job.run()
+        time.sleep(0.004)
+
+
+def crashing(place):
+    """Nothing closes the monitor. Step 1 has a NaN, and step 2 raises."""
+    job = Training().monitored().run().run(batch=torch.full((16, 8), torch.nan))
+    register = {
+        "forward": job.model[2].register_forward_pre_hook,
+        "backward": job.model[0].weight.register_hook,
+        "update": job.optimizer.register_step_pre_hook,
+    }
+    register[place](lambda *_: {}["the user's own"])
+    job.run()
+
+
+def one_of_two_ranks(rank):
+    torch.distributed.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=rank, world_size=2)
+    job = Training()
+    plain, job.model = job.model, nn.parallel.DistributedDataParallel(job.model)
+    job.monitored().run(2)
+    x = torch.arange(40.0).view(5, 8) / 40 * (1 + 3 * rank)
+    with torch.no_grad():
+        mark("own", ((plain(x) - x[:, :2] - x[:, 2:4] * x[:, 4:6]).sum(0) / 5).tolist())
+    job.run(batch=x).end()
+    torch.distributed.barrier()
+
+
 def terminated(how):
     job = Training().monitored()
 
@@ -108,7 +139,8 @@ def terminated(how):
     job.run(5).monitor.flush()
     mark("safe", job.next)
     job.run(3).model[0].weight.register_hook(lambda _: wait_for("a signal"))
-    job.run()
+    with job.monitor if how == "with" else nullcontext():
+        job.run()
 
 
 def limit_file_size(size):
@@ -198,6 +230,10 @@ def with_workers():
             range(5), num_workers=2, collate_fn=collate, multiprocessing_context="fork"
         ):
             job.run()
+    if not os.fork():  # unlike a worker, this child trains, and runs the handlers at exit
+        job.run(2)
+        return
+    assert os.wait()[1] == 0
     job.end()
 
 

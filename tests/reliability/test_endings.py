@@ -4,10 +4,12 @@ import random
 import signal
 import time
 
+import numpy as np
 import pytest
 from records.written_dumps import answer
 from records.written_runs import rank_directory, table, write_launch
 from reliability.checks import assert_all_is_there_or_told, assert_files_open, assert_true, assert_unharmed
+from reliability.conftest import until
 from support.dumps import Files
 
 from dumps_to_tb import load_dump, load_run
@@ -35,6 +37,37 @@ def test_a_job_that_is_killed_again_and_again_is_one_whole_run(start, tmp_path, 
     assert (len(run.launches), report["incidents"], report["gaps"], report["endings"]) == (4, [], [], [])
 
 
+def test_a_job_that_never_flushes_keeps_its_steps_through_a_kill(start, tmp_path):
+    job, output = start("never_flushing"), tmp_path / "output"
+    until(lambda: any(b"0.bias,40," in path.read_bytes() for path in output.glob("*/update_*")) or None, "step 40")
+    assert job.end(signal.SIGKILL) == -signal.SIGKILL
+    assert_files_open(output)
+    steps = assert_true(load_run(output))
+    assert steps == list(range(max(len(steps), 1)))
+    assert len(load_run(output).stats("update", names="0.bias")) > 40
+
+
+@pytest.mark.parametrize("place", ["forward", "backward", "update"])
+def test_an_exception_in_mid_step_is_the_users_own_and_loses_nothing(start, tmp_path, place):
+    job = start("crashing", place=place)
+    assert job.end() == 1
+    assert job.log.count("Traceback") == job.log.count("[TrainerMon] Step 1, rank 0, phase data") == 1
+    report = assert_all_is_there_or_told(tmp_path / "output", 2)
+    assert (report["gaps"], [one["step"] for one in report["incidents"]]) == ([], [1])
+    assert "failed with KeyError" in report["endings"][0]
+    assert "1.output" in set(load_run(tmp_path / "output").stats("actv", steps=2).name)
+
+
+def test_two_ddp_ranks_are_one_run_with_gradients_before_and_after_reduction(start, tmp_path):
+    jobs = [start("one_of_two_ranks", rank=rank) for rank in range(2)]
+    assert jobs[0].finish() == jobs[1].finish()
+    run, own = load_run(tmp_path / "output"), [job.marks("own")[0][0] for job in jobs]
+    assert run.ranks == [0, 1]
+    local, reduced = (run.stats(kind, names="2.bias", steps=2).norm for kind in ("grad_unreduced", "grad_reduced"))
+    assert list(local) == pytest.approx(np.linalg.norm(own, axis=1), rel=1e-4)
+    assert list(reduced) == pytest.approx([np.linalg.norm(np.mean(own, 0))] * 2, rel=1e-4)
+
+
 def test_a_kill_while_a_job_starts_hides_no_earlier_run(start, tmp_path):
     steps, _ = start("resumable", steps=12).finish()
     (
@@ -50,6 +83,7 @@ def test_a_kill_while_a_job_starts_hides_no_earlier_run(start, tmp_path):
         ("exit", signal.SIGTERM, 143, ""),
         ("close", signal.SIGTERM, -signal.SIGTERM, ""),
         ("default", signal.SIGINT, -signal.SIGINT, "failed with KeyboardInterrupt (rank 0)"),
+        ("with", signal.SIGINT, -signal.SIGINT, "failed with KeyboardInterrupt (rank 0)"),
     ],
 )
 def test_a_signal_ends_the_job_as_it_would_without_a_monitor(start, tmp_path, how, number, status, ending):
