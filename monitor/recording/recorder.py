@@ -31,6 +31,7 @@ from monitor.records.kinds import is_feature
 
 MAX_ROWS_PER_STEP = 2_000_000
 STEPS_IN_DETAIL_AFTER_INCIDENT = 10
+_DECISIONS = "stop_on and skip_on"
 _TOGETHER = "decisions of all ranks together"
 _NO_AGREEMENT = (
     "Not every rank answered, so no update is skipped, and a rank stops alone. Give every rank a monitor with the "
@@ -130,7 +131,12 @@ class Recorder:
 
     def decide(self, gradients: Frame, optimizer: int) -> Action | None:
         """Whether the update that is about to happen should. This waits for the device, and for the other ranks."""
-        action = self._own_decision(gradients) if self.publisher else None
+        action = None
+        try:
+            if self.publisher and _DECISIONS not in self.switched_off:
+                action = self._own_decision(gradients)
+        except Exception as error:  # the other ranks still wait for this one's vote
+            self.fail(_DECISIONS, error)
         if self.agreement is None:
             return action
         if self.has_uneven_inputs():
@@ -208,6 +214,10 @@ class Recorder:
 
     def restart(self, publisher: Publisher | None, step: int) -> None:
         """Goes on from a checkpoint's step, dropping any step in progress."""
+        if publisher and self.publisher and self.publisher.launch and publisher is not self.publisher:
+            for gap in self.publisher.launch.description.gaps:
+                if gap.part in self.switched_off or gap.part in self._noticed:  # these are not told a second time
+                    publisher.add_gap(replace(gap, first_step=step))
         self.publisher, self.step = publisher, step
         self._sealed, self._begun = [], False
         self.frame.step = -1

@@ -8,6 +8,7 @@ import time
 import numpy as np
 import pytest
 import torch
+from records.written_dumps import answer
 from support.models import Lambda, mlp, sgd, train
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
@@ -236,6 +237,21 @@ def test_rolling_back_within_one_process(recording):
     run = recording.finish()
     assert (steps_of(run), run.incidents) == ([0, 1, 2, 3], [])
     assert [incident.step for incident in load_run(recording.directory, launch=0).incidents] == [2]
+
+
+def test_what_stays_unrecorded_after_a_rollback_is_still_told(recording):
+    model = mlp()
+    optimizer = sgd(model)
+    monitor = recording.start(model, optimizer, {"leave_graph_alone": True})
+    train(model, optimizer, 2)
+    state = monitor.state_dict()
+    train(model, optimizer)
+    monitor.load_state_dict(state)
+    train(model, optimizer, 3)
+    recording.finish(gaps=2)
+    gaps = answer("report", recording.directory)["gaps"]
+    assert {gap["part"] for gap in gaps} == {"activations and attention"}
+    assert gaps[-1]["last_step"] is None
 
 
 def test_a_full_disk_costs_one_warning_for_each_output(recording, monkeypatch, caplog):
