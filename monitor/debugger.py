@@ -7,25 +7,30 @@ import sys
 import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, Concatenate, Generic, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Concatenate, Generic, ParamSpec, TypeVar
 
-from monitor.accuracy.online.sender import Sender
 from monitor.config import ConfigSource
-from monitor.config.dump_settings import load_dump_settings
+from monitor.config.dump_settings import DumpSettings, load_dump_settings
 from monitor.config.fields import as_list, whole_number
 from monitor.config.loading import config_path as path_of
+from monitor.config.online_settings import sender_settings
 from monitor.config.watcher import ConfigWatcher
 from monitor.dumping.collector import Collector
 from monitor.dumping.disk import Budget, step_directory, usable_root
+from monitor.dumping.disk_thread import DiskThread
 from monitor.dumping.grad_probe import GradProbe
 from monitor.dumping.output import Output
 from monitor.dumping.overflow import OverflowChoice
 from monitor.dumping.registered import RegisteredFunctions
 from monitor.dumping.seeding import seed_python
 from monitor.dumping.stacks import Stacks
+from monitor.dumping.step_files import StepFiles
 from monitor.dumping.tracer import Tracer
 from monitor.frameworks import Framework, framework_of
 from monitor.messages import InputError, logger, warn
+
+if TYPE_CHECKING:
+    from monitor.accuracy.online.sender import Sender
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -40,6 +45,15 @@ def _adapter(framework: Framework) -> Any:
     from monitor.pytorch import dump as on_pytorch
 
     return on_pytorch
+
+
+def _sender_for(settings: DumpSettings) -> Sender | None:
+    """None for a dump that goes to files."""
+    if (online := sender_settings(settings)) is None:
+        return None
+    from monitor.accuracy.online.sender import Sender
+
+    return Sender(settings, online)
 
 
 class _AlsoOnClass(Generic[Arguments, Result]):
@@ -87,9 +101,10 @@ class PrecisionDebugger:
         self._watcher = None if settings.dump_enable is None else watcher
         for key in settings.without_effect():
             warn(f"The config key {key!r} is accepted but has no effect.")
-        self._sender = Sender.of(settings)
+        self._sender = _sender_for(settings)
         self._root = Path() if self._sender else usable_root(settings.dump_path)
         self._budget = Budget(settings.disk_budget_gb * 1e9)
+        self._thread = DiskThread(self._root)
         self._overflow = OverflowChoice(settings.overflow_check.overflow_nums)
         self._told: set[str] = set()
         self._stacks = Stacks()
@@ -207,6 +222,7 @@ class PrecisionDebugger:
             self._grad_probe.close()
         if self._sender:
             self._sender.close()
+        self._thread.close()
 
     def _remember(self, model: Any) -> list[Any]:
         if model is not None:
@@ -251,9 +267,11 @@ class PrecisionDebugger:
             if self._watcher and not self._tracer and (edited := self._watcher.poll()):
                 if self._framework:
                     _adapter(self._framework).check_settings(edited)
-                self._root, self._settings = usable_root(edited.dump_path), edited
-                self._budget.limit = edited.disk_budget_gb * 1e9
-        except InputError as error:
+                if edited.dump_path != self._settings.dump_path:
+                    thread = DiskThread(Path(edited.dump_path))
+                    self._root, self._thread = thread.do(usable_root, edited.dump_path), thread
+                self._settings, self._budget.limit = edited, edited.disk_budget_gb * 1e9
+        except (InputError, OSError) as error:
             logger.warning("The edited config is not used, and the last one stays in force. %s", error)
 
     def _open(self, rank_id: int | None) -> Tracer | None:
@@ -274,7 +292,7 @@ class PrecisionDebugger:
         if self._sender:
             settings, output = self._sender.settings, self._sender.output(self._step, rank, tensors)
         else:
-            output = Output(directory, settings, tensors, self._budget, self._told)
+            output = StepFiles(directory, settings, tensors, self._budget, self._thread, self._told)
         collector = Collector(settings, tensors, output, overflow)
         self._tracer = adapter.open_tracer(collector, tensors, self._stacks, directory.parent)
         return self._tracer

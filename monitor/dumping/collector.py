@@ -102,7 +102,8 @@ class Collector:
 
     @property
     def is_open(self) -> bool:
-        return self.output.is_open and not (self._overflow and self._overflow.left <= 0)
+        is_heard = self.output.is_open or self._listener is not None
+        return is_heard and not (self._overflow and self._overflow.left <= 0)
 
     def next_number(self, label: str) -> int:
         number = self._counts[label]

@@ -5,13 +5,18 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable
+from contextlib import suppress
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from monitor.config.dump_settings import DumpSettings
 from monitor.dumping.context import Handle
 from monitor.dumping.disk import TENSOR_SHARE, Budget
+from monitor.dumping.disk_thread import DiskThread, StallError
 from monitor.messages import InputError, did_you_mean, logger
 from monitor.recording.exits import close_at_exit
 from monitor.recording.readings import Reading
@@ -28,6 +33,7 @@ class GradProbe(ABC):
         self._settings, self._options, self._root, self._budget = settings, settings.grad_probe, root, budget
         self._stepped: set[int] = set()
         self._writer: GradProbeWriter | None = None
+        self._thread = DiskThread(root)
         self._told_of_budget = False
         self._handles: list[Handle] = []
         self._closed = False
@@ -41,6 +47,7 @@ class GradProbe(ABC):
         self._closed = True
         while self._handles:
             self._handles.pop().remove()
+        self._thread.close()
 
     abandon = close
 
@@ -71,15 +78,18 @@ class GradProbe(ABC):
         if id(optimizer) in self._stepped:
             self.restart_at(self.step + 1)
         self._stepped.add(id(optimizer))
-        if not self._settings.covers(self.step, rank) or not self._has_room(0, 1.0):
-            return
-        options = self._options
+        if self._settings.covers(self.step, rank) and self._has_room(0, 1.0) and not self._thread.is_stalled:
+            with suppress(StallError):  # the thread has logged it
+                self._write(self._root / f"rank{rank}", gradients)
+
+    def _write(self, directory: Path, gradients: Iterable[tuple[str, Any]]) -> None:
+        options, do = self._options, self._thread.do
         if self._writer is None:
-            self._writer = GradProbeWriter(self._root / f"rank{rank}", self.step, options.grad_level, options.bounds)
-            self._budget.look_at(self._root)
+            self._writer = do(GradProbeWriter, directory, self.step, options.grad_level, options.bounds)
+            do(self._budget.look_at, self._root)
         writer = self._writer
         summaries = [self._summarise(writer, name, gradient) for name, gradient in gradients]
-        self._budget.used += writer.add(summaries)
+        self._budget.used += do(writer.add, summaries)
 
     def _summarise(self, writer: GradProbeWriter, name: str, gradient: Any) -> Summary:
         level, reading, size = self._options.grad_level, self._measure(gradient), math.prod(gradient.shape)
@@ -88,7 +98,8 @@ class GradProbe(ABC):
         if level == "L0":
             extra = [self._checksum(gradient)]
         elif self._has_room(size, TENSOR_SHARE):
-            self._budget.used += writer.add_direction(name, self._is_positive(gradient))
+            save = partial(np.save, arr=self._is_positive(gradient), allow_pickle=False)
+            self._budget.used += self._thread.write_file(writer.direction_path(name), save)
         if level == "L2":
             values = self._comparable(gradient)
             at_most = [

@@ -8,8 +8,7 @@ import math
 from collections.abc import Callable, Mapping
 from functools import lru_cache
 from json.encoder import encode_basestring_ascii as quoted
-from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, BinaryIO, NamedTuple, Protocol
 
 import numpy as np
 
@@ -69,7 +68,7 @@ class Tensors(Protocol):
     def hold(self, tensor: Any, *, copy: bool) -> Any:
         """The elements with no graph, for `save`. None where there are none to be had."""
 
-    def save(self, held: Any, path: Path) -> None: ...
+    def save(self, held: Any, file: BinaryIO) -> None: ...
 
     def to_host(self, held: Any) -> StoredTensor:
         """A copy of what `hold` gave. Elements of a dtype that NumPy lacks are widened, or are their bits."""

@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple, cast
 
 FORMAT_VERSION = 1
 TENSOR_DIRECTORY = "dump_tensor_data"
+ERROR_LOG = "dump_error_info.log"
 MODULE_PREFIXES = ("Module", "Cell")
 UPDATING = ("optimizer", "clip_grad")
 """The parents of the calls that a weight's update makes."""

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from monitor.messages import InputError
-from monitor.records.dump import FORMAT_VERSION, MODULE_PREFIXES, TENSOR_DIRECTORY, Entry, EntryName, Leaf
+from monitor.records.dump import ERROR_LOG, FORMAT_VERSION, MODULE_PREFIXES, TENSOR_DIRECTORY, Entry, EntryName, Leaf
 from monitor.records.tensor_file import read_tensor
 
 MAX_JSON_BYTES = 2 * 2**30
@@ -162,7 +162,7 @@ def own_caveats(path: Path, content: dict[str, Any]) -> Iterator[str]:
         yield f"{path} is not complete: the process is still in this step, or died in it."
     if isinstance(gaps := content.get("gaps"), list):
         yield from (f"{path}: {gap}" for gap in gaps)
-    if os.path.exists(log := path.with_name("dump_error_info.log")):
+    if os.path.exists(log := path.with_name(ERROR_LOG)):
         yield f"The debugger met an error in this step, so calls may be missing. See {log}."
 
 

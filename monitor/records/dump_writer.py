@@ -9,7 +9,7 @@ from json.encoder import encode_basestring_ascii as quoted
 from pathlib import Path
 from typing import Any
 
-from monitor.records.dump import FORMAT_VERSION
+from monitor.records.dump import ERROR_LOG, FORMAT_VERSION
 from monitor.records.growing_file import GrowingFile
 from monitor.records.json_file import replace_text
 
@@ -71,6 +71,10 @@ class DumpWriter:
     def add_gap(self, sentence: str) -> None:
         self._gaps.append(sentence)
         self.mark(complete=self._complete)
+
+    def add_error(self, traceback: str) -> None:
+        with (self.directory / ERROR_LOG).open("a", encoding="utf-8", errors="backslashreplace") as file:
+            file.write(traceback)
 
     def mark(self, *, complete: bool) -> None:
         self._complete = complete

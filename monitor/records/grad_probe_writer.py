@@ -7,8 +7,6 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from monitor.records.csv_writer import text_cell
 from monitor.records.json_file import replace_text, write_json
 from monitor.records.layout import file_name
@@ -45,8 +43,5 @@ class GradProbeWriter:
         replace_text(self._directory / f"grad_summary_{self._step}.csv", self._text)
         return len(rows)
 
-    def add_direction(self, name: str, is_positive: Any) -> int:
-        path = self._directory / f"step{self._step}" / file_name(name, ".npy")
-        path.parent.mkdir(exist_ok=True)
-        np.save(path, is_positive, allow_pickle=False)
-        return path.stat().st_size
+    def direction_path(self, name: str) -> Path:
+        return self._directory / f"step{self._step}" / file_name(name, ".npy")

@@ -13,8 +13,7 @@ from monitor.accuracy.online.outbox import Item, Outbox
 from monitor.accuracy.online.parcel import MAX_ENTRY_BYTES, MAX_PARCEL_BYTES, SentEntry, forward_call
 from monitor.accuracy.options import Options
 from monitor.config.dump_settings import Calls, DumpSettings
-from monitor.config.online_settings import Online, sender_settings
-from monitor.dumping.disk import Budget
+from monitor.config.online_settings import Online
 from monitor.dumping.output import Output
 from monitor.dumping.values import Tensors
 from monitor.messages import InputError, logger
@@ -32,7 +31,7 @@ class Sender:
 
     def __init__(self, settings: DumpSettings, online: Online) -> None:
         self.lists = Options(allow=tuple(online.white_list), deny=tuple(online.black_list))
-        self.told: set[str] = set()
+        self._told: set[str] = set()
         self._online = online
         self._link = link_of(online, "client")
         if not (online.wants("forward") and online.wants("input") and online.wants("output")):
@@ -45,19 +44,13 @@ class Sender:
         """Of the dump that would hold what is sent."""
         self._outbox: Outbox | None = None
 
-    @classmethod
-    def of(cls, settings: DumpSettings) -> Sender | None:
-        """None for a dump that goes to files."""
-        online = sender_settings(settings)
-        return None if online is None else cls(settings, online)
-
     def output(self, step: int, rank: int, tensors: Tensors) -> Output:
         if self._outbox is None or not self._outbox.is_open:
             try:
                 self._outbox = Outbox(self._link, self._online, rank)
             except (OSError, RuntimeError) as error:
                 self.warn_once("start", f"Step {step} is not sent, since the sender cannot start: {error}.")
-                closed = Output(None, self.settings, tensors, Budget(0), self.told)
+                closed = Output()
                 closed.close()
                 return closed
         return _SentStep(self, self._outbox, step, rank, tensors)
@@ -67,8 +60,8 @@ class Sender:
             self._outbox.close()
 
     def warn_once(self, kind: str, sentence: str) -> None:
-        if kind not in self.told:
-            self.told.add(kind)
+        if kind not in self._told:
+            self._told.add(kind)
             logger.warning("Online checking: %s Training goes on.", sentence)
 
 
@@ -76,8 +69,7 @@ class _SentStep(Output):
     is_prompt = True
 
     def __init__(self, sender: Sender, outbox: Outbox, step: int, rank: int, tensors: Tensors) -> None:
-        super().__init__(None, sender.settings, tensors, Budget(0), sender.told)
-        self._sender, self._outbox = sender, outbox
+        self._sender, self._outbox, self._tensors = sender, outbox, tensors
         self._place: dict[str, Any] = {"round": outbox.rounds_ended, "step": step, "rank": rank}
         self._keys = itertools.count()
         self._copies: dict[str, dict[str, StoredTensor] | None] = {}

@@ -5,8 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import mindspore as ms
 import numpy as np
@@ -109,8 +108,8 @@ class MindSporeTensors:
         array = elements(tensor)
         return np.array(array) if copy and array is not None else array
 
-    def save(self, held: Any, path: Path) -> None:
-        np.save(path, np.asarray(held, order="C"), allow_pickle=False)
+    def save(self, held: Any, file: BinaryIO) -> None:
+        np.save(file, np.asarray(held, order="C"), allow_pickle=False)
 
     def to_host(self, held: Any) -> StoredTensor:
         return StoredTensor(np.array(held, order="C"), held.dtype.name, {})

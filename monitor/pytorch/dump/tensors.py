@@ -7,8 +7,7 @@ import json
 import warnings
 from collections.abc import Callable
 from json.encoder import encode_basestring_ascii as quoted
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import torch
@@ -70,14 +69,12 @@ class TorchTensors:
             return None
         return tensor.detach().clone() if copy else tensor.detach()
 
-    def save(self, held: Tensor, path: Path) -> None:
+    def save(self, held: Tensor, file: BinaryIO) -> None:
         held = _dense(held)
         # torch would save all the memory that a view looks into.
         is_whole = held.is_contiguous() and held.untyped_storage().nbytes() == held.nbytes
         held = held if is_whole else held.clone(memory_format=torch.contiguous_format)
-        held = held.resolve_conj().resolve_neg().as_subclass(Tensor)
-        with path.open("wb") as file:
-            torch.save(held, file)
+        torch.save(held.resolve_conj().resolve_neg().as_subclass(Tensor), file)
 
     def to_host(self, held: Tensor) -> StoredTensor:
         copy = _dense(held).resolve_conj().resolve_neg().as_subclass(Tensor)

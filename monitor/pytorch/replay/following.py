@@ -12,8 +12,10 @@ from monitor.config.dump_settings import load_dump_settings
 from monitor.diagnosis.origin import Origin
 from monitor.dumping.collector import Collector
 from monitor.dumping.disk import Budget
+from monitor.dumping.disk_thread import DiskThread
 from monitor.dumping.output import Output
 from monitor.dumping.stacks import Stacks
+from monitor.dumping.step_files import StepFiles
 from monitor.dumping.suspects import Suspects
 from monitor.pytorch.dump import TorchTensors, Tracer
 
@@ -36,12 +38,14 @@ class StepDump:
 
     def __init__(self, models: Sequence[nn.Module], directory: Path | None, report: Callable[[Origin], None]) -> None:
         settings, tensors = load_dump_settings({"level": "mix"}), TorchTensors("statistics")
-        output = Output(directory, settings, tensors, Budget(DISK_BUDGET_GB * 1e9), set())
+        self._thread, budget = DiskThread(directory or Path()), Budget(DISK_BUDGET_GB * 1e9)
+        output = StepFiles(directory, settings, tensors, budget, self._thread, set()) if directory else Output()
         self._suspects, self._report = Suspects(), report
         self._tracer = Tracer(Collector(settings, tensors, output, listener=self._suspects.observe), tensors, Stacks())
         self._tracer.attach(models, eager=False)
 
     def close(self) -> None:
         self._tracer.close()
+        self._thread.close()
         if self._suspects.origin:
             self._report(self._suspects.origin)

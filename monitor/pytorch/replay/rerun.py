@@ -13,7 +13,6 @@ from torch import Tensor
 from monitor.config.dump_settings import load_dump_settings
 from monitor.diagnosis.origin import Origin
 from monitor.dumping.collector import Call, Collector
-from monitor.dumping.disk import Budget
 from monitor.dumping.output import Output
 from monitor.dumping.stacks import Stacks
 from monitor.dumping.suspects import Suspects
@@ -87,10 +86,9 @@ class Rerun:
         moment, tensors = self._moment, TorchTensors("statistics")
         options = {"data_mode": "all" if moment.gradients else "forward"}
         settings = load_dump_settings({"level": "mix", "statistics": options})
-        output = Output(None, settings, tensors, Budget(0), set())
         # Above a replay of a backward are the frames of that backward, which made no call.
         stacks = Stacks(outermost=Rerun._trace.__code__ if moment.gradients else None)
-        tracer = Tracer(Collector(settings, tensors, output, listener=self._observe), tensors, stacks)
+        tracer = Tracer(Collector(settings, tensors, Output(), listener=self._observe), tensors, stacks)
         assert tracer.interception is not None
         tracer.context.on_call = self._before_call
         tracer.context.backward.on_gradients = self._arguments.keep_gradient
