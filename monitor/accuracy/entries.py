@@ -13,8 +13,6 @@ from monitor.records.dump import Entry, EntryName, Leaf
 
 MAX_NESTING = 16
 MAX_VALUES = 100_000
-_EACH_BACKWARD = 1_000_000
-"""Added to a call's number for each earlier backward through the same graph."""
 
 Load = Callable[[Leaf], "np.ndarray | None"]
 
@@ -35,8 +33,7 @@ def api_calls(entries: Iterable[Entry]) -> list[CallEntries]:
         name = EntryName.parse(entry.name)
         if name.is_module or name.direction not in ("forward", "backward"):
             continue
-        first = name.forward._replace(number=name.number % _EACH_BACKWARD)
-        key = name.forward if name.direction == "forward" or name.forward in found else first
+        key = name.forward if name.forward in found else name.forward_call
         group = found.setdefault(key, CallEntries(None, []))
         if name.direction == "forward":
             found[key] = group._replace(forward=entry)

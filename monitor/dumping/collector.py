@@ -20,10 +20,8 @@ from monitor.dumping.output import Output
 from monitor.dumping.overflow import OverflowChoice
 from monitor.dumping.stacks import Stack
 from monitor.dumping.values import Deferred, Describer, Keys, Late, Tensors, object_text, with_member
-from monitor.records.dump import Entry
+from monitor.records.dump import REPEAT, Entry
 
-REPEAT = 1_000_000
-"""Added to the number for each further backward through one call, to keep names unique."""
 SEND_SECONDS = 0.25
 
 _FILE_PARTS = {"input_args": ("input",), "input_kwargs": ("kwargs",)}

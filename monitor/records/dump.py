@@ -17,6 +17,8 @@ UPDATING = ("optimizer", "clip_grad")
 """The parents of the calls that a weight's update makes."""
 STATISTICS = ("Max", "Min", "Mean", "Norm", "nans", "infs")
 MAX_NESTING = 32
+REPEAT = 1_000_000
+"""Added to the number for each further backward through one call, to keep names unique."""
 
 Direction = Literal["forward", "backward", "parameters_grad", "debug", ""]
 Side = Literal["input", "output", "parameters"]
@@ -84,6 +86,11 @@ class EntryName(NamedTuple):
     @property
     def forward(self) -> EntryName:
         return self._replace(direction="forward")
+
+    @property
+    def forward_call(self) -> EntryName:
+        """Also of a further backward through the same graph."""
+        return self if self.direction == "forward" else self.forward._replace(number=self.number % REPEAT)
 
     @property
     def module_path(self) -> str:

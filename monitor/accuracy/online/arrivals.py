@@ -15,16 +15,8 @@ from typing import NamedTuple
 import numpy as np
 from pydantic import BaseModel
 
-from monitor.accuracy.online.inbox import parcel_numbers, parcel_path, pulse_in
-from monitor.accuracy.online.parcel import (
-    FORMAT_VERSION,
-    Manifest,
-    SentEntry,
-    Standing,
-    forward_call,
-    read_manifest,
-    read_sent_tensor,
-)
+from monitor.accuracy.online.inbox import FORMAT_VERSION, parcel_numbers, parcel_path, pulse_in
+from monitor.accuracy.online.parcel import Manifest, SentEntry, Standing, read_manifest, read_sent_tensor
 from monitor.messages import InputError
 from monitor.records.dump import EntryName
 from monitor.records.json_file import read_versioned, write_json
@@ -110,7 +102,7 @@ class Arrivals:
         self._count_as_read(number, manifest.standing)
 
     def forward_of(self, backward: SentEntry) -> Arrived | None:
-        found = self._forwards.get((backward.round, forward_call(EntryName.parse(backward.name))))
+        found = self._forwards.get((backward.round, EntryName.parse(backward.name).forward_call))
         if found is None:
             return None
         path = parcel_path(self.directory, found[0], "held" if found[0] in self._held else "new")

@@ -19,8 +19,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from monitor.accuracy.online.parcel import FORMAT_VERSION, MAX_PARCEL_BYTES
-
+FORMAT_VERSION = 1
+"""Of requests and of parcels."""
+MAX_PARCEL_BYTES = 64 * 2**30
 CHUNK_BYTES = 2 * 2**20
 MAX_REQUEST_BYTES = CHUNK_BYTES + 1024
 MAX_SENDERS = 16384

@@ -7,11 +7,13 @@ import ipaddress
 import ssl
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
-from monitor.config.online_settings import Online
 from monitor.dumping.disk import usable_root
 from monitor.messages import InputError
+
+if TYPE_CHECKING:  # the courier loads this module, and needs no config
+    from monitor.config.online_settings import Online
 
 DEFAULT_PORT = 29617
 

@@ -16,13 +16,11 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints
 
-from monitor.dumping.collector import REPEAT
+from monitor.accuracy.online.inbox import FORMAT_VERSION, MAX_PARCEL_BYTES
 from monitor.messages import InputError
-from monitor.records.dump import MAX_NESTING, Entry, EntryName
+from monitor.records.dump import MAX_NESTING, Entry
 from monitor.records.tensor_file import StoredTensor
 
-FORMAT_VERSION = 1
-MAX_PARCEL_BYTES = 64 * 2**30
 MAX_MANIFEST_BYTES = 64 * 2**20
 MAX_ENTRY_BYTES = 16 * 2**20
 """Of an entry's text."""
@@ -90,11 +88,6 @@ class Manifest(_Part):
     standing: Standing
     entries: Annotated[list[SentEntry], Field(max_length=MAX_ENTRIES)]
     tensors: dict[Word, SentTensor]
-
-
-def forward_call(name: EntryName) -> EntryName:
-    """Also of a further backward through the same graph."""
-    return name if name.direction == "forward" else name.forward._replace(number=name.number % REPEAT)
 
 
 def pack(standing: Standing, entries: list[SentEntry], tensors: Mapping[str, StoredTensor]) -> bytes:

@@ -8,9 +8,10 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from monitor.accuracy.online.inbox import MAX_PARCEL_BYTES
 from monitor.accuracy.online.link import link_of
 from monitor.accuracy.online.outbox import Item, Outbox
-from monitor.accuracy.online.parcel import MAX_ENTRY_BYTES, MAX_PARCEL_BYTES, SentEntry, forward_call
+from monitor.accuracy.online.parcel import MAX_ENTRY_BYTES, SentEntry
 from monitor.accuracy.options import Options
 from monitor.config.dump_settings import Calls, DumpSettings
 from monitor.config.online_settings import Online
@@ -87,7 +88,7 @@ class _SentStep(Output):
             self.gap("size", f"{owner[1]} is not sent: a tensor may have {MAX_TENSOR_BYTES >> 30} GiB.")
         elif (
             copies is not None
-            and forward_call(name) not in self._left_out
+            and name.forward_call not in self._left_out
             and self._outbox.make_room(size + _size(copies))
         ):
             key = f"{self._place['round']}.{next(self._keys)}"
@@ -100,7 +101,7 @@ class _SentStep(Output):
         copies, parsed = self._copies.pop(name, {}), EntryName.parse(name)
         if text is None or not self._wants(parsed):
             return
-        if copies is not None and forward_call(parsed) not in self._left_out:
+        if copies is not None and parsed.forward_call not in self._left_out:
             size = _size(copies) + len(text) + sum(map(len, frames or ())) + _ENTRY_OVERHEAD
             if len(text) > MAX_ENTRY_BYTES or size > MAX_PARCEL_BYTES - 2 * MAX_ENTRY_BYTES:
                 self.gap("size", f"{name} is not sent: a call may have {MAX_PARCEL_BYTES >> 30} GiB.")
