@@ -18,6 +18,11 @@ class CannotCheck(Exception):
     """The call is skipped. The message says why."""
 
 
+def first_line(error: Exception) -> str:
+    """A framework's errors run to pages."""
+    return str(error).strip().partition("\n")[0][:200].rstrip(".")
+
+
 class Statistics(NamedTuple):
     low: float | None = None
     high: float | None = None

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from monitor.accuracy.calls import Backward, Call, CannotCheck
+from monitor.accuracy.calls import Backward, Call, CannotCheck, first_line
 from monitor.accuracy.entries import CallEntries, Load, call_from
 from monitor.accuracy.judge import judge
 from monitor.accuracy.options import Options
@@ -117,5 +117,4 @@ def _reason(error: Exception) -> str:
     """A dump's arguments can make an operator raise anything."""
     if isinstance(error, CannotCheck):
         return str(error)
-    first_line = str(error).strip().partition("\n")[0][:200].rstrip(".")
-    return f"The reference does not run with these arguments: {type(error).__name__}: {first_line}."
+    return f"The reference does not run with these arguments: {type(error).__name__}: {first_line(error)}."

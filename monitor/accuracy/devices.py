@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import torch
 
-from monitor.accuracy.calls import Array, Backward, Call, CannotCheck
+from monitor.accuracy.calls import Array, Backward, Call, CannotCheck, first_line
 from monitor.accuracy.matching import given_by_output
 from monitor.accuracy.operators import Operator
 from monitor.accuracy.running import Run, Setting, as_array
@@ -22,8 +22,8 @@ def check_device(device: str) -> None:
     try:
         torch.zeros(1, device=device).cpu()
     except Exception as error:  # each backend has its own
-        reason = str(error).strip().partition("\n")[0][:200].rstrip(".")
-        raise InputError(f"The device {device!r} cannot be used: {reason}. Name another with --device.") from error
+        fix = "Name another with --device."
+        raise InputError(f"The device {device!r} cannot be used: {first_line(error)}. {fix}") from error
 
 
 def run_on_device(operator: Operator, call: Call, setting: Setting) -> Call:
@@ -33,8 +33,7 @@ def run_on_device(operator: Operator, call: Call, setting: Setting) -> Call:
         backwards = [_backward(run, call, one) for one in call.backwards]
         return replace(call, outputs=[as_array(one) for one in run.outputs], backwards=backwards)
     except RuntimeError as error:
-        reason = str(error).strip().partition("\n")[0][:200].rstrip(".")
-        raise CannotCheck(f"It does not run on {setting.device}: {reason}.") from error
+        raise CannotCheck(f"It does not run on {setting.device}: {first_line(error)}.") from error
 
 
 def _backward(run: Run, call: Call, backward: Backward) -> Backward:

@@ -56,8 +56,7 @@ _REDUCING = words(
     any count_nonzero logsumexp cumsum cumprod logcumsumexp diff trace quantile renorm cov corrcoef trapezoid cdist
     pdist matmul mm bmm mv dot vdot vecdot inner outer ger kron cross addmm addmv addr addbmm baddbmm einsum tensordot
     multi_dot svdvals matrix_power matrix_exp inv inverse det logdet slogdet solve solve_triangular cholesky fft ifft
-    rfft irfft
-    fft2 ifft2 rfft2 irfft2 fftn ifftn rfftn irfftn fftshift ifftshift stft linalg_vector_norm"""
+    rfft irfft fft2 ifft2 rfft2 irfft2 fftn ifftn rfftn irfftn fftshift ifftshift stft linalg_vector_norm"""
 )
 LAYERS = words(
     """linear bilinear conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d convolution _convolution

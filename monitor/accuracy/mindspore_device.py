@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from monitor.accuracy.calls import NO_KERNEL, Array, Backward, Call, CannotCheck, Symbol, leaves_in, mapped
+from monitor.accuracy.calls import NO_KERNEL, Array, Backward, Call, CannotCheck, Symbol, first_line, leaves_in, mapped
 from monitor.accuracy.formats import FORMATS, INTEGERS
 from monitor.accuracy.matching import given_by_output
 from monitor.accuracy.registry import REGISTERED
@@ -66,8 +66,7 @@ def run_with_mindspore(call: Call, device: str) -> Call:
         outputs = [_array(mindspore, one) for one in run(*fresh())]
         return replace(call, outputs=outputs, backwards=[backward(one) for one in call.backwards])
     except RuntimeError as error:
-        reason = str(error).strip().partition("\n")[0][:200].rstrip(".")
-        raise CannotCheck(f"It does not run on {device}: {reason}.") from error
+        raise CannotCheck(f"It does not run on {device}: {first_line(error)}.") from error
 
 
 def _kernel(mindspore: Any, call: Call) -> Callable[..., Any]:
