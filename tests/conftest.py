@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 import pytest
+from support.dump_files import dumping  # noqa: F401
 
 from dumps_to_tb import load_run
 from monitor import TrainerMon

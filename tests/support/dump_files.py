@@ -1,9 +1,11 @@
 """Reads dumps with nothing but `json`, as any other tool would."""
 
 import json
+import sys
 from contextlib import contextmanager
 
 import numpy as np
+import pytest
 
 from monitor import PrecisionDebugger
 
@@ -67,6 +69,17 @@ class Dumping:
 
     def files(self, step=0, **options):
         return Files(self.root, step, **options)
+
+
+@pytest.fixture
+def dumping(tmp_path):
+    for framework, seed in (("torch", "manual_seed"), ("mindspore", "set_seed")):
+        if framework in sys.modules:
+            getattr(sys.modules[framework], seed)(0)
+    dumping = Dumping(tmp_path / "dump")
+    yield dumping
+    for debugger in dumping.debuggers:
+        debugger.close()
 
 
 def tensor_values(value):
