@@ -44,6 +44,9 @@ class DumpWriter:
         opening = json.dumps(header | {"format_version": FORMAT_VERSION})[:-1] + ', "data": {'
         path = directory / ("debug.json" if is_debug else "dump.json")
         self._entries = GrowingFile(path, opening.encode(), _closing([], False), _ROOM_FOR_GAPS)
+        # An earlier dump's would be read as this one's.
+        for name in (ERROR_LOG, *(() if extra_info or is_debug else ("stack.json", "construct.json"))):
+            (directory / name).unlink(missing_ok=True)
         self.write_side_files()
 
     @property

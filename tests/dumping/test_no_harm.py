@@ -241,6 +241,9 @@ def test_a_fault_of_ours_costs_one_entry(dumping, caplog):
     assert files.parents["Tensor.__add__.0.forward"] is None
     assert "KeyError" in (files.directory / "dump_error_info.log").read_text()
     assert caplog.text.count("Training goes on") == 1
+    with dumping.step(extra_info=False):
+        torch.ones(1)
+    assert [path.name for path in files.directory.iterdir()] == ["dump.json"]
 
 
 def test_a_directory_that_turns_unusable_stops_only_the_dump(dumping, caplog):
