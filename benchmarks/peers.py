@@ -16,10 +16,10 @@ from comparison.worker import Worker
 
 COMPARED = ("plain", "ours", "ours, same", "msprobe", "wandb", "SummaryWriter")
 MODELS = {
-    "gpt2": (150, COMPARED),
-    "gpt2-bf16": (50, COMPARED),
+    "gpt2": (300, (*COMPARED, "ours, 2%")),
+    "gpt2-bf16": (90, COMPARED),
     "conv": (50, (*COMPARED, "ours, 2%")),
-    "tiny": (35, (*COMPARED, "ours, activations", "sum()", "ours, 25%")),
+    "tiny": (35, (*COMPARED, "ours, activations", "ours, hooks", "sum()", "ours, 25%")),
     "tiny-x10": (20, ("plain", "ours")),
 }
 """The seconds that each gets, and its tools."""
@@ -30,6 +30,7 @@ TITLES = {
     "ours": "TrainerMon, no config",
     "ours, same": "TrainerMon, msprobe's statistics",
     "ours, activations": "TrainerMon, activations only",
+    "ours, hooks": "TrainerMon, activations only, no rules or files",
     "ours, 2%": "TrainerMon, overhead_budget 2%",
     "ours, 25%": "TrainerMon, overhead_budget 25%",
     "msprobe": "msprobe 26.2.0",
@@ -81,7 +82,7 @@ def print_times(found):
         for tool, result in results.items():
             told, losses = result.told, results["plain"].losses
             if tool == "ours":
-                rows = sum(count for kind, count in told["rows"].items())
+                rows = sum(told["rows"].values())
                 print(f"{name}: {rows:,} rows in the last step; losses as plain training's: {result.losses == losses}")
             if told.get("incidents"):
                 print(f"{name}, {tool}: {told['incidents']} incidents, after each of which ten steps took features")
@@ -102,8 +103,9 @@ def time_targets(results, found):
             times = own["msprobe"].added / max(own["ours, same"].added, own["ours, same"].error)
             yield f"msprobe's added time / ours, same statistics, {name}", 25 if name == "gpt2" else 10, f"{times:.1f}"
     if "tiny" in results:
-        ratio = results["tiny"]["ours, activations"].added / results["tiny"]["sum()"].added
-        yield "A hooked tensor / a hook that calls sum(), tiny layers", "1.5", f"{ratio:.2f}"
+        for tool, detail in (("ours, activations", ""), ("ours, hooks", ", with no rules or files")):
+            ratio = results["tiny"][tool].added / results["tiny"]["sum()"].added
+            yield f"A hooked tensor / a hook that calls sum(), tiny layers{detail}", "1.5", f"{ratio:.2f}"
     if "tiny" in results and "tiny-x10" in results:
         yield (
             "Ten times the layers: added time",

@@ -49,6 +49,13 @@ class Ours(Plain):
         return {"incidents": len(self.monitor.incidents), "overhead": scalars.get("overhead"), "rows": rows}
 
 
+def only_our_hooks(job, directory):
+    """Activations and their gradients are measured and named, and neither checked nor written."""
+    from monitor.diagnosis import RULE_NAMES
+
+    return Ours({"xy_distribution": True, "format": "api", "rules": dict.fromkeys(RULE_NAMES, False)}, job, directory)
+
+
 class Msprobe(Plain):
     def __init__(self, job, directory):
         os.environ["MONITOR_OUTPUT_DIR"] = directory
@@ -138,6 +145,7 @@ TOOLS = {
     "ours": partial(Ours, {}),
     "ours, same": partial(Ours, SAME_STATISTICS),
     "ours, activations": partial(Ours, {"xy_distribution": True}),
+    "ours, hooks": only_our_hooks,
     "ours, 2%": partial(Ours, {"overhead_budget": 0.02}),
     "ours, 25%": partial(Ours, {"overhead_budget": 0.25}),
     "sum()": SumHook,

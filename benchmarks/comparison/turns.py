@@ -52,7 +52,8 @@ def take_turns(model, workers, seconds):
             results[tool].differences.append(own - taken["plain"])
         if number < 2:
             written[number] = {tool: worker.ask("stock", model, tool)[0] for tool, worker in workers.items()}
-        if number >= 1 and time.monotonic() - start > seconds:
+            start = time.monotonic()  # one step of a slow tool can take longer than all the others need
+        elif time.monotonic() - start > seconds:
             break
     for tool, result in results.items():
         result.told = workers[tool].ask("close", model, tool)
