@@ -24,8 +24,7 @@ MODELS = {
 }
 """The seconds that each gets, and its tools."""
 PARTS = (*MODELS, "memory", "reading", "long")
-LONG_STEPS, LONG_SECONDS = 100_000, 400
-"""The long run ends with whichever comes first."""
+LONG_STEPS = 100_000
 TITLES = {
     "ours": "TrainerMon, no config",
     "ours, same": "TrainerMon, msprobe's statistics",
@@ -138,6 +137,7 @@ def long_run_targets(marks):
     yield f"Memory gained from step {early_step:,} to {last_step:,}", "flat", f"{(late - early) / 2**20:.1f} MiB"
     growth = (end - start) / (tenth - start) * 10 * early_step / last_step
     yield "Ten times the steps: CPU time of a monitored job", 10, f"{growth:.1f}"
+    yield "CPU time of a monitored step of one linear layer", "", f"{1000 * (end - start) / last_step:.1f} ms"
 
 
 def measure_reading(python, scratch, length, targets):
@@ -151,9 +151,7 @@ def measure_reading(python, scratch, length, targets):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument(
-        "--length", type=float, default=1.0, help="multiplies the time of each part; 1 takes 14 minutes"
-    )
+    parser.add_argument("--length", type=float, default=1.0, help="multiplies the time of each part")
     parser.add_argument("--environments", default=DEFAULT_ROOT, help="where the peers are installed")
     parser.add_argument("--no-peers", action="store_true", help="install and run neither msprobe nor wandb")
     options = parser.parse_args()
@@ -165,7 +163,7 @@ def main():
             time_models(models, pythons, scratch, options.length, targets)
         if "long" in options.only:  # on one core, beside the parts that need only the other
             long_run = stack.enter_context(Worker(sys.executable, scratch, OMP_NUM_THREADS="1"))
-            long_run.send("long_run", LONG_STEPS, LONG_SECONDS * options.length)
+            long_run.send("long_run", max(round(LONG_STEPS * options.length), 1000))
         if "memory" in options.only:
             measure_peaks(pythons, scratch, targets)
         if "reading" in options.only:

@@ -109,18 +109,16 @@ class Jobs:
         self.close(model, tool)
         return peak, libraries
 
-    def long_run(self, steps, seconds):
+    def long_run(self, steps):
         """The step, the resident bytes and the CPU seconds, every hundred steps."""
         self.load_libraries("ours")
         self.open("perceptron", "ours")
         job, watcher, _ = self._open["perceptron", "ours"]
-        batches, marks, end = [job.batch(seed) for seed in range(997)], [], time.monotonic() + seconds
+        batches, marks = [job.batch(seed) for seed in range(997)], []
         for step in range(steps + 1):
             if step % 100 == 0:
                 watcher.monitor.flush()
                 marks.append((step, _status_bytes("VmRSS"), time.process_time()))
-                if step and time.monotonic() > end:
-                    break
             watcher.monitor.log(loss=job.step(batches[step % len(batches)]))
         self.close("perceptron", "ours")
         return marks
