@@ -18,8 +18,9 @@ from dumps_to_tb.dump_files import DumpFiles, find_dump, find_grad_probe, holds_
 from dumps_to_tb.event_directory import replace_events
 from dumps_to_tb.file_access import Streaming
 from dumps_to_tb.history import History
-from dumps_to_tb.selection import choose, known_kind, listed, refuse_run_options, runs_at
+from dumps_to_tb.selection import choose, known_kind, refuse_run_options, runs_at
 from dumps_to_tb.sources import reading
+from dumps_to_tb.text import listed
 from dumps_to_tb.verdicts import run_verdict
 from dumps_to_tb.workers import Workers
 from monitor.messages import InputError, warn

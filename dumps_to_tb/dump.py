@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from dumps_to_tb.dump_files import DumpFiles, Place, dump_at
-from dumps_to_tb.selection import listed
+from dumps_to_tb.text import listed
 from monitor.messages import InputError, did_you_mean, warn
 from monitor.records.dump import STATISTICS, Entry
 from monitor.records.dump_reader import DumpPart, read_part

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from dumps_to_tb.discovery import MAX_DEPTH, output_directories
 from dumps_to_tb.kernel_dumps import converted_kernels
-from dumps_to_tb.selection import listed
+from dumps_to_tb.text import listed
 from monitor.messages import InputError, warn
 from monitor.records.dump import TENSOR_DIRECTORY
 from monitor.records.dump_reader import DumpPart, NewerFormatError, read_part
@@ -48,7 +48,7 @@ class DumpFiles:
 
     @property
     def extent(self) -> str:
-        return f"steps {listed(list(map(str, self.steps)))} of ranks {listed(list(map(str, self.ranks)))}"
+        return f"steps {listed(self.steps)} of ranks {listed(self.ranks)}"
 
 
 def dump_at(path: str | os.PathLike[str]) -> DumpFiles:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from dumps_to_tb.discovery import RunFiles, find_runs
+from dumps_to_tb.text import listed
 from monitor.messages import InputError, did_you_mean, warn
 from monitor.records.layout import CsvName
 
@@ -89,10 +90,6 @@ def known_kind(kind: str, kinds: Iterable[str]) -> str:
         near = did_you_mean(str(kind), kinds)
         raise InputError(f"The run has no kind {kind!r}.{near} Its kinds: {', '.join(kinds) or 'none yet'}.")
     return kind
-
-
-def listed(items: list[str], limit: int = 8) -> str:
-    return ", ".join(items[:limit]) + (f" and {len(items) - limit} more" if len(items) > limit else "")
 
 
 def _one_launch(runs: list[RunFiles], launch: int | str) -> RunFiles:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import textwrap
+from collections.abc import Iterable
 from typing import Any
 
 _WIDTH = 100
@@ -26,6 +27,11 @@ def shown(value: Any) -> str:
 
 def counted(count: int, one: str, many: str = "") -> str:
     return f"{count} {one if count == 1 else many or one + 's'}"
+
+
+def listed(items: Iterable[object], limit: int = 8) -> str:
+    texts = list(map(str, items))
+    return ", ".join(texts[:limit]) + (f" and {len(texts) - limit} more" if len(texts) > limit else "")
 
 
 def strict_json(content: Any, indent: int | None = 1) -> str:

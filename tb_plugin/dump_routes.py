@@ -15,7 +15,7 @@ from dumps_to_tb.dump_index import calls, tensors
 from dumps_to_tb.dump_index.checked import Checked
 from dumps_to_tb.dump_index.open_dump import OpenDump
 from dumps_to_tb.dump_index.tree import ROOT, CallTree
-from dumps_to_tb.selection import listed
+from dumps_to_tb.text import listed
 from monitor.messages import InputError, did_you_mean
 from monitor.records.dump_reader import tensor_path
 from tb_plugin.logdir import Logdir
@@ -155,7 +155,7 @@ def _places(opened: OpenDump, step: int | None, rank: int | None) -> DumpFiles:
     files = opened.files(step, rank)
     if not files.places:
         asked = " of ".join(f"{word} {n}" for word, n in (("step", step), ("rank", rank)) if n is not None)
-        steps = listed(list(map(str, opened.finder.steps(opened.root))))
+        steps = listed(opened.finder.steps(opened.root))
         raise InputError(f"The dump {opened.root} has no {asked or 'calls'}. Its steps: {steps or 'none'}.")
     return files
 

@@ -6,8 +6,7 @@ from collections import Counter
 from dataclasses import asdict
 
 from dumps_to_tb.check.walk import Findings
-from dumps_to_tb.selection import listed
-from dumps_to_tb.text import counted, strict_json, wrapped
+from dumps_to_tb.text import counted, listed, strict_json, wrapped
 from monitor.accuracy.verdicts import STATUSES, Verdict
 from monitor.records.dump import EntryName
 

@@ -11,8 +11,7 @@ from typing import Any
 from dumps_to_tb.compare.calls import Call
 from dumps_to_tb.compare.judge import Fault
 from dumps_to_tb.compare.measures import Gap
-from dumps_to_tb.selection import listed
-from dumps_to_tb.text import counted, printable, shown, strict_json, wrapped
+from dumps_to_tb.text import counted, listed, printable, shown, strict_json, wrapped
 
 MAX_LISTED = 100
 _INDENT = "   "
@@ -72,9 +71,9 @@ class OnlyIn:
 
     def lines(self) -> Iterator[str]:
         if self.steps:
-            yield f"steps: {listed(list(map(str, self.steps)))}"
+            yield f"steps: {listed(self.steps)}"
         if self.ranks:
-            yield f"ranks: {listed(list(map(str, self.ranks)))}"
+            yield f"ranks: {listed(self.ranks)}"
         if self.count:
             yield f"{counted(self.count, 'entry', 'entries')}: {', '.join(self.names[:6])}{', ...' * (self.count > 6)}"
 

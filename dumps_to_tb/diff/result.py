@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from dumps_to_tb.selection import listed
-from dumps_to_tb.text import counted, printable, shown, strict_json, wrapped
+from dumps_to_tb.text import counted, listed, printable, shown, strict_json, wrapped
 
 MAX_LISTED = 100
 """Of the names of a kind, and of the ranges of steps, that only one run has."""
@@ -69,7 +68,7 @@ class OnlyIn:
 
     def lines(self) -> Iterator[str]:
         if self.ranks:
-            yield f"ranks: {listed(list(map(str, self.ranks)))}"
+            yield f"ranks: {listed(self.ranks)}"
         if self.steps:
             ranges = [str(first) if first == last else f"{first}-{last}" for first, last in self.steps[:8]]
             yield f"{counted(self.step_count, 'step')}: {', '.join(ranges)}{', ...' if len(self.steps) > 8 else ''}"

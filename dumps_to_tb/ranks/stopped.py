@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from dumps_to_tb.ranks.vitals import Ranks
-from dumps_to_tb.selection import listed
+from dumps_to_tb.text import listed
 from monitor.records.description import Description, Whereabouts
 from monitor.records.incidents import Incident
 
@@ -39,9 +39,7 @@ def stopped_rank(ranks: Ranks) -> Iterator[Incident]:
     sentences = [
         f"The job stopped at {ranks.title(rank)}, which {_fate(one)}.",
         f"Its last collective was {last}." if last else "",
-        f"Left waiting in {witness.pending or 'a transfer'}: rank {listed(list(map(str, waiting)))}."
-        if witness
-        else "",
+        f"Left waiting in {witness.pending or 'a transfer'}: rank {listed(waiting)}." if witness else "",
     ]
     suspects = [other.process.rank for other in others if other is not one and not failed]
     yield ranks.incident(

@@ -2,6 +2,7 @@
 
 import { element, notes, statusBanner } from "./dom.js";
 import { sourceLine } from "./dump_parts.js";
+import { listed } from "./words.js";
 
 /** @typedef {import("./dump_api.js").Compared} Compared */
 
@@ -31,9 +32,7 @@ export function compareVerdict(compared, onclick) {
   if (compared.refusal) return [statusBanner("warning", "These dumps cannot be compared", compared.refusal)];
   const alone = Object.entries({ A: compared.only_in_a, B: compared.only_in_b }).flatMap(([side, { steps, ranks }]) =>
     Object.entries({ steps, ranks }).flatMap(([word, numbers]) =>
-      numbers.length
-        ? `Only ${side} has the ${word} ${numbers.slice(0, 20).join(", ")}${numbers.length > 20 ? ", …" : "."}`
-        : [],
+      numbers.length ? `Only ${side} has the ${word} ${listed(numbers)}.` : [],
     ),
   );
   return [finding(compared, onclick), notes("Not compared, or only in part", [...alone, ...compared.caveats])];

@@ -3,6 +3,7 @@
 import { get } from "./api.js";
 import { changeDetector, element, notes, statusBanner } from "./dom.js";
 import { sourceLine } from "./dump_parts.js";
+import { listed } from "./words.js";
 
 /** @typedef {import("./dump_api.js").DumpVerdict} DumpVerdict */
 
@@ -67,7 +68,6 @@ export function dumpVerdict(onShow, onLateIncident) {
 function card({ rule, step, rank, phase, name, message, advice, source, code, evidence }, onclick) {
   const where = ` Step ${step} · rank ${rank} · phase ${phase} · `;
   const others = Object.keys(evidence.other_ranks ?? {});
-  const listed = `${others.slice(0, 8).join(", ")}${others.length > 8 ? ` and ${others.length - 8} more` : ""}`;
   const text = element(
     "div",
     {},
@@ -76,7 +76,7 @@ function card({ rule, step, rank, phase, name, message, advice, source, code, ev
       "p",
       {},
       message,
-      others.length ? ` Other ranks with NaN or Inf: ${listed}. ` : " ",
+      others.length ? ` Other ranks with NaN or Inf: ${listed(others)}. ` : " ",
       element("span", { class: "muted" }, advice),
     ),
     sourceLine(source, code),

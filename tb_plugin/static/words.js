@@ -31,6 +31,8 @@ const STATISTICS = {
   ...{ entropy: "Entropy", max_logit: "Max logit", softmax_max: "Largest probability" },
 };
 
+const MAX_LISTED = 8;
+
 /** @param {string} kind */
 export function kindTitle(kind) {
   return Object.hasOwn(KINDS, kind) ? KINDS[kind] : `Optimizer's ${kind}`;
@@ -73,6 +75,12 @@ export function whole(count) {
  */
 export function counted(count, noun) {
   return `${whole(count)} ${noun}${count === 1 ? "" : "s"}`;
+}
+
+/** @param {(string | number)[]} items */
+export function listed(items) {
+  const more = items.length - MAX_LISTED;
+  return items.slice(0, MAX_LISTED).join(", ") + (more > 0 ? ` and ${whole(more)} more` : "");
 }
 
 /** @param {import("./api.js").RunEntry} run */
