@@ -7,7 +7,7 @@ import os
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 
 from dumps_to_tb.jobs import MAX_START_GAP, Start, group_jobs, start_times
@@ -66,9 +66,21 @@ class RunFiles:
     boundary: Path | None = None
     """Links that lead out of this directory are not followed."""
 
+    @cached_property
+    def by_rank(self) -> dict[int, list[Launch]]:
+        """The lowest rank first. It is kept, so a `RunFiles` is not changed once it has been found."""
+        launches: dict[int, list[Launch]] = {}
+        for launch in sorted(self.launches, key=lambda launch: launch.directory.rank):
+            launches.setdefault(launch.directory.rank, []).append(launch)
+        return launches
+
     @property
     def ranks(self) -> list[int]:
-        return sorted({launch.directory.rank for launch in self.launches})
+        return list(self.by_rank)
+
+    @property
+    def last_rank(self) -> int:
+        return next(reversed(self.by_rank))
 
     @property
     def descriptions(self) -> list[Description]:

@@ -39,8 +39,8 @@ class History:
         """`last_steps`, by a launch's directory and number, spares reading its files to learn where it ended."""
         self._last_steps = last_steps
         self.rank = rank
-        self.launches = [launch for launch in files.launches if launch.directory.rank == rank]
-        self.world_size = max(files.ranks) + 1
+        self.launches = files.by_rank[rank]
+        self.world_size = files.last_rank + 1
         self._boundary = files.boundary
         self._access = access
         self._listings: dict[Path, list[Source]] = {}

@@ -132,7 +132,7 @@ class Run:
 
     def _select(self, kind: str, names: Any, steps: Any, ranks: Any, merge_ranks: bool) -> Table:
         wanted_ranks = self.ranks if ranks is None else sorted(set(_integers("ranks", ranks)))
-        if absent := [rank for rank in wanted_ranks if rank not in self.ranks]:
+        if absent := [rank for rank in wanted_ranks if rank not in self._files.by_rank]:
             warn(f"The run has no rank {absent[0]}. Its ranks: {self.ranks}.")
         whole = {rank: table for rank in wanted_ranks if (table := self._store.table(kind, rank))}
         if names is not None:

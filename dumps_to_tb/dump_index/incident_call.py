@@ -50,7 +50,7 @@ def _by_the_monitor(incident: Incident, files: RunFiles, finder: DumpFinder) -> 
     replay = incident.evidence.get("replay")
     if not isinstance(replay, dict):
         return None
-    directories = {one.directory.path for one in files.launches if one.directory.rank == incident.rank}
+    directories = {one.directory.path for one in files.by_rank.get(incident.rank, ())}
     dumps = [dump for directory in sorted(directories) for dump in finder.monitor_dumps(directory)]
     # The run may have been moved, so the recorded path only picks among the dumps that are here.
     words = tuple(re.split(r"[/\\]", str(replay.get("dump"))))

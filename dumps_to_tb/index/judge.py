@@ -10,7 +10,6 @@ import copy
 import threading
 import time
 import zlib
-from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -99,10 +98,7 @@ class Judge:
         self._lock = threading.Lock()
 
     def update(self, files: RunFiles, snapshot: Snapshot, fingerprints: dict[Path, int], rewrites: int) -> None:
-        by_rank: dict[int, list[Launch]] = defaultdict(list)
-        for launch in files.launches:
-            by_rank[launch.directory.rank].append(launch)
-        due, read, world_size = {}, {}, max(by_rank) + 1
+        due, read, by_rank, world_size = {}, {}, files.by_rank, files.last_rank + 1
         for rank, launches in by_rank.items():
             seen = [(one.number, fingerprints[one.directory.path]) for one in launches]
             stamp = zlib.crc32(ascii((seen, _rules_version())).encode())

@@ -22,11 +22,14 @@ def folded(incidents: Sequence[Incident], descriptions: Mapping[int, Description
         return list(incidents)
     positions = _positions(incidents, descriptions)
     cases: list[list[Incident]] = []
+    recent: list[list[Incident]] = []
     for incident in sorted(incidents, key=lambda one: _order(one, descriptions.get(one.rank), positions)):
-        if case := next((case for case in reversed(cases) if _explains(case[0], incident)), None):
+        recent = [case for case in recent if incident.step <= case[0].last_step + AFTERMATH]
+        if case := next((case for case in reversed(recent) if _explains(case[0], incident)), None):
             case.append(incident)
         else:
             cases.append([incident])
+            recent.append(cases[-1])
     return [_joined(case[0], case[1:]) if len(case) > 1 else case[0] for case in cases]
 
 
