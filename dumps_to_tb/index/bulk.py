@@ -16,7 +16,6 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import csv
 
-from dumps_to_tb.index.manifest import mark_of
 from dumps_to_tb.index.tail import Tail
 from dumps_to_tb.index.writer import SegmentWriter
 from monitor.records.csv_cells import INTEGER_COLUMNS, KNOWN_NUMBERS, TEXT_COLUMNS
@@ -65,7 +64,8 @@ def _pieces(tail: Tail) -> Iterator[_Piece]:
     bookmark, size = tail.bookmark, tail.bookmark.version.size
     with suppress(OSError), open(tail.source.path, "rb") as file:  # the careful reader will report it
         header = file.readline(MAX_LINE_BYTES)
-        bookmark.mark = mark_of(file, size)
+        if not tail.is_in(file):
+            return
         titles, start = _titles(tail.source.kind, header), max(bookmark.offset, len(header))
         while titles and start < size:
             file.seek(start)

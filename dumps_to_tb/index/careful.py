@@ -8,7 +8,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from dumps_to_tb.index.manifest import mark_of
 from dumps_to_tb.index.tail import Tail
 from dumps_to_tb.index.writer import SegmentWriter
 from dumps_to_tb.sources import reading
@@ -44,7 +43,8 @@ def _tables(tail: Tail) -> Iterator[Table]:
     reader.offset, reader.line = bookmark.offset, bookmark.line
     try:
         with reading(reader.path), reader.path.open("rb") as file:
-            bookmark.mark = mark_of(file, bookmark.version.size)
+            if not tail.is_in(file):
+                return
             yield from reader.read()
             yield from reader.unended
     except InputError as error:

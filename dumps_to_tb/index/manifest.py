@@ -29,7 +29,7 @@ class Bookmark:
     line: int = 0
     """The number of the line at `offset`."""
     mark: int = 0
-    """Sums up the first and last bytes of that version: a file that merely grew still has them."""
+    """Sums up the first and last bytes of that version: a file that merely grew still has them. 0 until known."""
     unended: bool = False
     """The last row was whole, but its line break had not come."""
     kinds: tuple[str, ...] = ()

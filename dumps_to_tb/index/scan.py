@@ -57,11 +57,12 @@ def _wrote(launch: Launch, events: Source) -> bool:
 
 def moved_on(bookmark: Bookmark, path: Path, version: Version) -> Bookmark | None:
     """The bookmark for this version of the file; None unless what has been read is still its start."""
-    if version == bookmark.version:
-        return replace(bookmark, problem=None, cut=None)
+    if version == bookmark.version:  # NULs at its end may have turned into data, so its mark is taken again
+        return replace(bookmark, mark=0, problem=None, cut=None)
     with suppress(OSError), path.open("rb") as file:
         if version.size > bookmark.version.size and mark_of(file, bookmark.version.size) == bookmark.mark:
             file.seek(bookmark.offset)
             if not bookmark.unended or file.read(1) in (b"\r", b"\n"):
-                return replace(bookmark, version=version, problem=None, cut=None, unended=False)
+                mark = mark_of(file, version.size)
+                return replace(bookmark, version=version, mark=mark, problem=None, cut=None, unended=False)
     return None

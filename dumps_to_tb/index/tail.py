@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import BinaryIO
 
-from dumps_to_tb.index.manifest import Bookmark
+from dumps_to_tb.index.manifest import Bookmark, mark_of
 from dumps_to_tb.sources import Source
 
 
@@ -25,6 +26,12 @@ class Tail:
     @property
     def size(self) -> int:
         return max(self.bookmark.version.size - self.bookmark.offset, 0)
+
+    def is_in(self, file: BinaryIO) -> bool:
+        """False where the file was replaced since it was looked at, as by thinning. The next look sees that."""
+        mark = mark_of(file, self.bookmark.version.size)
+        self.bookmark.mark = self.bookmark.mark or mark
+        return mark == self.bookmark.mark
 
     def gave(self, kind: str) -> None:
         self.bookmark.kinds = tuple({*self.bookmark.kinds, kind})

@@ -295,6 +295,21 @@ def test_a_file_that_is_damaged_repaired_rewritten_or_deleted(viewer, root):
     assert viewer.norms() == [] and viewer.look().rows.kinds == ["exp_avg"]
 
 
+def test_a_file_that_is_replaced_between_the_look_and_the_reading(viewer, root, monkeypatch):
+    path = put(write_launch(rank_directory(root), []), "grad_reduced_0-9.csv", HEADER + "0,w,1,1,0\n")
+    assert viewer.norms() == [1]
+    put(path.parent, path.name, HEADER + "0,w,1,1,0\n0,w,2,2,0\n")
+
+    def replace_and_read(*arguments):
+        put(path.parent, path.name, HEADER + "0,w,0,0.25,0\n0,w,1,1,0\n0,w,2,2,0\n")
+        bulk.read_in_bulk(*arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(ingest, "read_in_bulk", replace_and_read)
+        assert viewer.look().rows.problems == []
+    assert viewer.norms() == [0.25, 1, 2]
+
+
 def test_one_ranks_damaged_file_hides_no_other(viewer, root):
     for rank in range(5):
         directory = write_launch(rank_directory(root, rank), [])
