@@ -18,15 +18,19 @@ from dumps_to_tb.compare import Mapping, compare_dumps
 from dumps_to_tb.console import plain_messages, print_result, say
 from dumps_to_tb.csv2tb import convert, convert_dumps, dumps_at, pick_run
 from dumps_to_tb.diff import DEFAULT_RTOL, Comparison, Tolerance, compare_probes, compare_runs
+from dumps_to_tb.discovery import RunFiles
 from dumps_to_tb.dump_files import DumpFiles, dump_at, find_dump, find_grad_probe, holds_run
 from dumps_to_tb.export import export_parquet, export_slice
+from dumps_to_tb.gaps import run_gaps
 from dumps_to_tb.report import Findings, diagnose, diagnose_dump, to_json, to_text, write_page
-from dumps_to_tb.selection import choose, choose_two, listed, refuse_run_options, runs_at
-from dumps_to_tb.text import counted, printable, strict_json
+from dumps_to_tb.selection import choose, choose_two, refuse_run_options, runs_at
+from dumps_to_tb.text import counted, listed, printable, strict_json
 from dumps_to_tb.verdicts import Rules
 from dumps_to_tb.watch import Watcher, run_command
 from dumps_to_tb.workers import usable_cores
 from monitor.messages import InputError, warn
+
+_TOLD_GAPS = 10
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on stdout.")]
 Directory = Annotated[Path, typer.Argument(metavar="DIR", help="The monitor's output or a dump, ours or msprobe's.")]
@@ -73,15 +77,29 @@ def report(
                 warn(caveat)
         else:
             _refuse_grad_probe(directory)
-            rules, runs = Rules.of(config) if replay or config else None, runs_at(directory)
-            found = diagnose(choose(runs, run_id, launch), rules)
-            if len(runs) > 1 and run_id is None and launch is None:
-                warn(f"This is the newest run. --run-id picks another: {listed([run.run_id for run in runs[1:]])}.")
+            rules = Rules.of(config) if replay or config else None
+            found = diagnose(_chosen_run(directory, run_id, launch), rules)
         if html:
             write_page(found, html)
             say(f"Wrote {html}.")
     print_result(to_json(found) if as_json else to_text(found))
     raise typer.Exit(1 if found.verdict.incidents else 0)
+
+
+def _chosen_run(directory: Path, run_id: str | None, launch: str | None) -> RunFiles:
+    runs = runs_at(directory)
+    files = choose(runs, run_id, launch)
+    if len(runs) > 1 and run_id is None and launch is None:
+        warn(f"This is the newest run. --run-id picks another: {listed(run.run_id for run in runs[1:])}.")
+    return files
+
+
+def _tell_gaps(files: RunFiles) -> None:
+    lines = run_gaps(files).lines()
+    for line in lines[:_TOLD_GAPS]:
+        say(f"Not recorded: {line}")
+    if len(lines) > _TOLD_GAPS:
+        say(f"`trainermon report` lists {counted(len(lines) - _TOLD_GAPS, 'more gap')}.")
 
 
 def _refuse_grad_probe(directory: Path) -> None:
@@ -260,11 +278,9 @@ def export(
             raise InputError("--steps is for a slice. Name its incident with --incident, or leave --steps out.")
         if dumps_at(directory):
             raise InputError(f"{directory} holds a dump. `trainermon export` takes the monitor's output directory.")
-        runs = runs_at(directory)
-        files = choose(runs, run_id, launch)
-        if len(runs) > 1 and run_id is None and launch is None:
-            warn(f"This is the newest run. --run-id picks another: {listed([run.run_id for run in runs[1:]])}.")
+        files = _chosen_run(directory, run_id, launch)
         if incident is None:
+            _tell_gaps(files)
             say(export_parquet(files, output, processes or usable_cores()))
         else:
             say(export_slice(files, incident, output, steps))
@@ -295,6 +311,7 @@ def csv2tb(
             subject, target = str(dumps[0].root), convert_dumps(dumps, output, kind)
         else:
             files = pick_run(directory, time_start, time_end, run_id, launch)
+            _tell_gaps(files)
             subject, target = f"run {files.run_id}", convert(files, output, kind, processes or usable_cores())
     say(f"Converted {subject}. To see it: tensorboard --logdir {shlex.quote(str(target))}")
 

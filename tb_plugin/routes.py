@@ -36,10 +36,11 @@ def run(logdir: Logdir, given: Parameters) -> Json:
     verdict, unjudged, checking = state.judge.verdict(wait and wait / 2)
     incidents = listed_incidents(verdict.incidents)
     ranks = files.ranks
-    rank = given.rank(ranks, next((one.rank for one in incidents if one.rank in ranks), None))
+    rank = given.rank(ranks, next((one.rank for one in incidents if one.rank in files.by_rank), None))
     kinds = charted_kinds(rows.kinds)
     latest = {description.process.rank: description for description in files.descriptions}
-    gaps = [(description.process.rank, gap) for description in files.descriptions for gap in description.gaps]
+    gaps = [(own, gap) for gap, affected in state.gaps.ranks.items() for own in affected]
+    not_recorded = state.gaps.lines()
     problems = list(dict.fromkeys([*files.problems, *rows.problems, *unjudged]))
     firsts, lasts = zip(*rows.steps.values(), strict=True) if rows.steps else ((), ())
     return {
@@ -50,13 +51,14 @@ def run(logdir: Logdir, given: Parameters) -> Json:
         "closed": latest[rank].closed if rank in latest else None,
         "host": latest[rank].process.host if rank in latest else None,
         "endings": list(endings(files))[:MAX_LISTED],
-        "restarts": [launch.first_step for launch in files.launches if launch.directory.rank == rank][1:],
+        "restarts": [launch.first_step for launch in files.by_rank[rank][1:]],
         "kinds": kinds,
         "checking": checking and checking._asdict(),
         "incidents": _listed([_incident(logdir, state, one, kinds) for one in incidents], len(verdict.incidents)),
         "checked": checked_rules(verdict),
         "unchecked": verdict.unchecked,
         "gaps": _listed([{"rank": own, **asdict(gap)} for own, gap in gaps[:MAX_LISTED]], len(gaps)),
+        "not_recorded": _listed(not_recorded[:MAX_LISTED], len(not_recorded)),
         "problems": _listed(problems[:MAX_LISTED], len(problems)),
     }
 

@@ -23,6 +23,7 @@ from dumps_to_tb.sources import reading
 from monitor.records.csv_text import open_utf8, read_header
 from monitor.records.kinds import HISTOGRAM_PREFIX, is_optimizer_state
 from monitor.records.table import Table
+from monitor.records.thinning import THINNED
 
 Step = dict[str, Table]
 
@@ -30,7 +31,7 @@ _MSPROBE = Precision(decimals=6)
 _FLOAT32 = Precision()
 _CLOCK = re.compile(
     r"(^|[\W_])(\w*time|timestamp|clock|elapsed|duration|latency|ms|secs?|seconds?|per_s|throughput|speed|fps|mfu"
-    r"|tflops|mem|memory|overhead|thinned)($|[\W_])|/s$",
+    r"|tflops|mem|memory|overhead)($|[\W_])|/s$",
     re.IGNORECASE,
 )
 _OTHER_MEANING = {
@@ -96,6 +97,10 @@ class Side:
         return Precision(digits=digits if isinstance(digits, int) and 0 < digits <= 20 else 6)
 
 
+def is_thinned(step: Step) -> bool:
+    return "scalars" in step and THINNED in step["scalars"].name.tolist()
+
+
 def is_port(sides: tuple[Side, Side]) -> bool:
     return {side.is_mindspore for side in sides} == {True, False}
 
@@ -108,6 +113,8 @@ class Exclusions:
         self._patterns = tuple(ignored)
 
     def apply(self, sides: tuple[Side, Side], steps: tuple[Step, Step]) -> None:
+        if any(map(is_thinned, steps)):
+            self.reasons["the detail of thinned steps"] = "a budget left it out, so the runs may have parted there"
         for step in steps:
             self._drop_unwanted(step)
         if sides[0].is_msprobe != sides[1].is_msprobe:
@@ -131,7 +138,7 @@ class Exclusions:
         if "scalars" in step:
             clocks = np.array([_is_clock(name) for name in step["scalars"].name])
             self.reasons |= dict.fromkeys(step["scalars"].name[clocks].tolist(), "it measures the machine")
-            step["scalars"] = step["scalars"].take(~clocks)
+            step["scalars"] = step["scalars"].take(~clocks & (step["scalars"].name != THINNED))
         for kind, table in list(step.items()) if self._patterns else ():
             if _matches(kind, self._patterns):
                 del step[kind]

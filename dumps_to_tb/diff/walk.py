@@ -15,12 +15,13 @@ from dumps_to_tb.diff.names import FREE_NAMES, Naming, Pairing, RowMatcher, Rows
 from dumps_to_tb.diff.order import Moment, StepOrder
 from dumps_to_tb.diff.port import AFTER_UPDATES, PortTolerance
 from dumps_to_tb.diff.result import MAX_LISTED, Comparison, Difference, Growth, OnlyIn
-from dumps_to_tb.diff.sides import Exclusions, Side, Step, is_port
+from dumps_to_tb.diff.sides import Exclusions, Side, Step, is_port, is_thinned
 from dumps_to_tb.diff.tolerance import Gaps, Tolerance, measure
 from dumps_to_tb.discovery import RunFiles
+from dumps_to_tb.gaps import run_gaps
 from dumps_to_tb.naming.mapping import Mapping
 from dumps_to_tb.progress import report_progress
-from dumps_to_tb.selection import listed
+from dumps_to_tb.text import listed
 from monitor.messages import InputError
 from monitor.records.kinds import is_feature
 from monitor.records.table import StepRecord, Table
@@ -54,10 +55,10 @@ def compare_runs(
     mapping = mapping.without_classes() if mapping else None
     # Two ranks of one job can be compared by naming their directories.
     pairs = (
-        [(a.ranks[0], b.ranks[0])] if len(a.ranks) == len(b.ranks) == 1 else [(r, r) for r in a.ranks if r in b.ranks]
+        [(a.ranks[0], b.ranks[0])] if len(a.ranks) == len(b.ranks) == 1 else [(r, r) for r in a.ranks if r in b.by_rank]
     )
     if not pairs:
-        ranks = (listed(list(map(str, run.ranks))) for run in (a, b))
+        ranks = (listed(run.ranks) for run in (a, b))
         raise InputError(
             "The runs share no rank: A has {}, and B has {}. Name a rank's directory of each.".format(*ranks)
         )
@@ -83,12 +84,16 @@ def compare_runs(
         only[0],
         only[1],
         extent | {"rows": totals.rows, "rtol": tolerance.rtol, "atol": tolerance.atol},
-        exclusions.reasons,
+        exclusions.reasons | _not_recorded(a, "A") | _not_recorded(b, "B"),
         {
             side: {"path": str(run.root), "run_id": run.run_id, "dropped_from_names": str(naming)}
             for side, run, naming in zip("ab", (a, b), totals.namings, strict=True)
         },
     )
+
+
+def _not_recorded(files: RunFiles, letter: str) -> dict[str, str]:
+    return {f"in {letter}, {what}": why for what, why in islice(run_gaps(files).reasons(), MAX_LISTED)}
 
 
 class _RankWalk:
@@ -119,8 +124,10 @@ class _RankWalk:
 
     def _compare(self, step: int, steps: tuple[Step, Step]) -> None:
         losses = [StepRecord(step, tables).scalar("loss") for tables in steps]
+        is_whole = not any(map(is_thinned, steps))
         self._exclusions.apply(self.sides, steps)
-        kinds = {kind: self._compare_kind(step, a, steps[1][kind]) for kind, a in steps[0].items() if kind in steps[1]}
+        shared = [(a, steps[1][kind]) for kind, a in steps[0].items() if kind in steps[1]]
+        kinds = {a.kind: self._compare_kind(step, a, b, is_whole) for a, b in shared}
         rows = sum(len(one.pairing.paired[0]) for one in kinds.values() if one.gaps.ops)
         self.steps, self.rows = self.steps + bool(rows), self.rows + rows
         if self.first is None:
@@ -133,12 +140,12 @@ class _RankWalk:
         if self.first and rows:
             self._grow(step, step - self.first.difference.step, list(kinds.values()), losses)
 
-    def _compare_kind(self, step: int, a: Table, b: Table) -> _Compared:
+    def _compare_kind(self, step: int, a: Table, b: Table, is_whole: bool) -> _Compared:
         kind = a.kind
         if kind not in self.matchers:
             self.matchers[kind] = RowMatcher(kind, self.namings)
         pairing = self.matchers[kind].match(a, b)
-        cut = any(side.may_be_cut(kind, step) for side in self.sides)
+        cut = not is_whole or any(side.may_be_cut(kind, step) for side in self.sides)
         # Elsewhere a row that one run lacks says that its model did something else: a branch, or a lost gradient.
         if self._mixed or self._port or kind in FREE_NAMES or is_feature(kind) or cut:
             pairing = replace(pairing, alone=(_NO_ROWS, _NO_ROWS))

@@ -20,6 +20,7 @@ from dumps_to_tb.discovery import RunFiles
 from dumps_to_tb.export.destination import choose_target, drafted
 from dumps_to_tb.export.parquet_file import weight, write_rows
 from dumps_to_tb.file_access import Streaming
+from dumps_to_tb.gaps import run_gaps
 from dumps_to_tb.history import History
 from dumps_to_tb.tables import concatenate
 from dumps_to_tb.text import counted, strict_json
@@ -59,6 +60,7 @@ def export_parquet(files: RunFiles, output: Path | None, processes: int) -> str:
         _write_lines(draft / "_incidents.jsonl", (incident.to_dict() for incident in verdict.incidents))
         _write_lines(draft / "_launches.jsonl", map(asdict, files.descriptions))
         summary |= {"ranks": files.ranks, "rows": dict(sorted(rows.items())), "unchecked": verdict.unchecked}
+        summary["gaps"] = run_gaps(files).to_dicts()
     return f"Wrote {rows.total():,} rows of run {files.run_id} to {target}, in {counted(len(parts), 'Parquet file')}."
 
 

@@ -26,10 +26,10 @@ from dumps_to_tb.export.private_notes import shared_description, shared_incident
 from dumps_to_tb.export.private_rows import RowFilter, is_shared_kind
 from dumps_to_tb.export.window import MAX_ROWS, STEPS_BEFORE, Window, nearest, peers, records, rows_in
 from dumps_to_tb.file_access import Streaming
+from dumps_to_tb.gaps import run_gaps
 from dumps_to_tb.history import History
 from dumps_to_tb.report import diagnose
-from dumps_to_tb.selection import listed
-from dumps_to_tb.text import counted
+from dumps_to_tb.text import counted, listed
 from monitor.config.selection import parameter_names
 from monitor.diagnosis import RULE_NAMES
 from monitor.messages import InputError, warn
@@ -70,15 +70,17 @@ def export_slice(files: RunFiles, number: int, output: Path | None, steps: int |
         held = [record.step for record in ranks[incident.rank].steps] or [incident.step]
         first, last = min(held[0], incident.step), max(held[-1], incident.step)
         told = [one for one in verdict.incidents if one.rank in ranks and one.step <= last and one.last_step >= first]
-        extent = f"{counted(len(held), 'step')} from {first} to {last}, of rank {listed(list(map(str, sorted(ranks))))}"
+        extent = f"{counted(len(held), 'step')} from {first} to {last}, of rank {listed(sorted(ranks))}"
         reason = (
             f"This is a slice of the run, around its incident at step {incident.step} on rank {incident.rank}: "
             f"{extent}. Values that may be training data are withheld. The rules cannot be replayed on it."
         )
         dump = _copy_dump(incident, ranks[incident.rank].launch, draft)
+        gaps = run_gaps(files).ranks
         for rank, content in ranks.items():
             directory = draft / content.launch.directory.path.name
-            description = _description(files, content.launch, ranks[incident.rank].launch, reason)
+            own_gaps = [gap for gap, affected in gaps.items() if rank in affected]
+            description = _description(files, content.launch, ranks[incident.rank].launch, reason, own_gaps)
             rows = _write_rows(directory, content, description)
             own = [shared_incident(one, rows, dump if one is incident else None) for one in told if one.rank == rank]
             write_description(directory, description)
@@ -122,9 +124,10 @@ def _launch_at(files: RunFiles, rank: int, step: int) -> Launch:
     return [history.launches[0], *(launch for launch, steps in later if step in steps)][-1]
 
 
-def _description(files: RunFiles, launch: Launch, of_incident: Launch, reason: str) -> Description:
-    process = Process(launch.directory.rank, max(files.ranks) + 1)
-    own = shared_description(launch.description or Description("", "", launch.started_at, 0, process, closed=True))
+def _description(files: RunFiles, launch: Launch, of_incident: Launch, reason: str, gaps: list[Gap]) -> Description:
+    process = Process(launch.directory.rank, files.last_rank + 1)
+    stored = launch.description or Description("", "", launch.started_at, 0, process, closed=True)
+    own = shared_description(replace(stored, gaps=gaps))
     # Without the earlier steps and the withheld values, a replay would find faults that the run did not have.
     rules = {"rules": dict.fromkeys(RULE_NAMES, False), "rules_of_the_job": own.config.get("rules", {})}
     return replace(

@@ -6,12 +6,13 @@ import os
 import threading
 import zlib
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import duckdb
 
 from dumps_to_tb.cache import VARIABLE, CacheDirectory
 from dumps_to_tb.discovery import RunFiles
+from dumps_to_tb.gaps import RunGaps, run_gaps
 from dumps_to_tb.index.ingest import RunIndex
 from dumps_to_tb.index.judge import Judge
 from dumps_to_tb.index.manifest import FORMAT_VERSION
@@ -26,6 +27,7 @@ class RunState:
     revision: str
     """Changes when any file of the run does."""
     judge: Judge
+    gaps: RunGaps
 
 
 class FollowedRun:
@@ -33,8 +35,7 @@ class FollowedRun:
         self._subject = ("run", FORMAT_VERSION, os.path.realpath(files.root), files.run_id)
         self._lock = threading.Lock()
         self._open: tuple[CacheDirectory, RunIndex, Judge] | None = None
-        self._rows: Snapshot | None = None
-        self._revision = ""
+        self._state: RunState | None = None
 
     def look(self, files: RunFiles) -> RunState:
         """Reads what is new."""
@@ -50,11 +51,12 @@ class FollowedRun:
                     f"Cannot write the index of this run in {cache.path}: {error}. "
                     f"Make room there and in the temporary directory, or set {VARIABLE} to another place."
                 ) from error
-            if rows is not self._rows:
+            if self._state is None or rows is not self._state.rows:
                 judge.update(files, rows, index.fingerprints, index.rewrites)
                 seen = (list(index.fingerprints.values()), sum(rows.row_counts.values()))
-                self._rows, self._revision = rows, f"{zlib.crc32(ascii(seen).encode()):08x}"
-            return RunState(files, rows, self._revision, judge)
+                revision = f"{zlib.crc32(ascii(seen).encode()):08x}"
+                self._state = RunState(files, rows, revision, judge, run_gaps(files, rows.last_steps))
+            return replace(self._state, files=files)
 
     def close(self) -> None:
         with self._lock:

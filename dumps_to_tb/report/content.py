@@ -5,19 +5,17 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from dumps_to_tb.discovery import RunFiles
 from dumps_to_tb.file_access import Streaming
-from dumps_to_tb.gaps import gaps_of
+from dumps_to_tb.gaps import RunGaps, run_gaps
 from dumps_to_tb.history import History
-from dumps_to_tb.selection import listed
-from dumps_to_tb.text import counted, shown
+from dumps_to_tb.text import counted, listed, shown
 from dumps_to_tb.verdicts import Rules, checked_rules, run_verdict
 from monitor.messages import InputError
-from monitor.records.description import Gap
 from monitor.records.incidents import Incident, Verdict
 
 _MAX_VALUE_LENGTH = 300
@@ -84,30 +82,17 @@ class Report(Findings):
             rules_by_reason.setdefault(reason, []).append(rule)
         sections = {
             "Not checked": [f"{', '.join(rules)}: {reason}" for reason, rules in rules_by_reason.items()],
-            "Not recorded, and so not checked": list(self._gap_lines()),
+            "Not recorded, and so not checked": self._gaps.lines(),
             "How it ended": list(endings(self.files)),
         }
         return {heading: lines for heading, lines in sections.items() if lines}
 
     def further_fields(self) -> dict[str, Any]:
-        gaps = [asdict(gap) | {"ranks": ranks} for gap, ranks in self._ranks_by_gap.items()]
-        return {"gaps": gaps, "endings": list(endings(self.files))}
+        return {"gaps": self._gaps.to_dicts(), "endings": list(endings(self.files))}
 
     @cached_property
-    def _ranks_by_gap(self) -> dict[Gap, list[int]]:
-        ranks: dict[Gap, list[int]] = {}
-        for rank in self.files.ranks:
-            for gap in dict.fromkeys(gaps_of(History(self.files, rank, Streaming()))):
-                ranks.setdefault(gap, []).append(rank)
-        return ranks
-
-    def _gap_lines(self) -> Iterator[str]:
-        for gap, ranks in self._ranks_by_gap.items():
-            end = "on" if gap.last_step is None else f"to {gap.last_step}"
-            yield f"{gap.part}, from step {gap.first_step} {end}, rank {listed(list(map(str, ranks)))}: {gap.reason}"
-        world_size = max((description.process.world_size for description in self.files.descriptions), default=0)
-        if world_size > len(self.files.ranks):
-            yield f"{world_size - len(self.files.ranks)} of the job's {world_size} ranks: no files of theirs were read."
+    def _gaps(self) -> RunGaps:
+        return run_gaps(self.files)
 
 
 def diagnose(files: RunFiles, rules: Rules | None = None) -> Report:
@@ -187,9 +172,9 @@ def _texts(content: Mapping[str, Any]) -> list[tuple[str, str]]:
 
 
 def endings(files: RunFiles) -> Iterator[str]:
-    ranks: dict[str, list[str]] = {}
-    for rank, last in sorted({launch.directory.rank: launch.description for launch in files.launches}.items()):
-        if last and (last.failure or not last.closed):
+    ranks: dict[str, list[int]] = {}
+    for rank, launches in files.by_rank.items():
+        if (last := launches[-1].description) and (last.failure or not last.closed):
             ending = f"failed with {last.failure}" if last.failure else "is still running, or was killed"
-            ranks.setdefault(ending, []).append(str(rank))
+            ranks.setdefault(ending, []).append(rank)
     yield from (f"The job {ending} (rank {listed(affected)})." for ending, affected in ranks.items())

@@ -6,6 +6,7 @@ import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from dumps_to_tb.gaps import is_silent_by_config
 from dumps_to_tb.text import counted
 from dumps_to_tb.watch.directory import FollowedDirectory
 from monitor.records.description import Description
@@ -75,7 +76,7 @@ class StallDetector:
         if step is None or rank.written_at is None:
             return FIRST_STEP_TIMEOUT
         pace = (rank.written_at - description.started_at) / max(step - description.first_step + 1, 1)
-        return max(least, STEPS_PER_TIMEOUT * pace * _setting(description, "step_interval", 1))
+        return max(least, STEPS_PER_TIMEOUT * pace * description.step_interval)
 
     def _last_step(self, rank: FollowedDirectory) -> int | None:
         if not _has_steps(rank):
@@ -112,16 +113,4 @@ def _has_steps(rank: FollowedDirectory) -> bool:
 
 def _records_nothing(description: Description, last_step: int | None) -> bool:
     """Whether the config explains the silence: recording has not begun, is over, or waits to be switched on."""
-    if description.config.get("dynamic_on") is not None:
-        return True
-    ranks, start = description.config.get("module_ranks"), _setting(description, "start_step", 0)
-    if last_step is None:
-        left_out = isinstance(ranks, list) and ranks and description.process.rank not in ranks
-        return bool(left_out) or start > description.first_step
-    recorded = (last_step - max(start, description.first_step)) // max(_setting(description, "step_interval", 1), 1) + 1
-    return recorded >= _setting(description, "collect_times", recorded + 1)
-
-
-def _setting(description: Description, key: str, default: int) -> int:
-    value = description.config.get(key)
-    return value if isinstance(value, int) else default
+    return description.config.get("dynamic_on") is not None or is_silent_by_config(description, last_step)

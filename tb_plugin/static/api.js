@@ -42,6 +42,7 @@
  * @property {string[]} checked The built-in rules that ran.
  * @property {Record<string, string> | null} unchecked Why the others did not. Null where the run does not say.
  * @property {Listed<{rank: number, part: string, reason: string, first_step: number, last_step: number | null}>} gaps
+ * @property {Listed<string>} not_recorded The gaps and the absent ranks, in the report's words.
  * @property {Listed<string>} problems
  *
  * @typedef {object} HeatmapRow

@@ -2,7 +2,7 @@
 
 import { changeDetector, element, notes, statusBanner } from "./dom.js";
 import { incidentCard } from "./incident_card.js";
-import { stepRange, whole } from "./words.js";
+import { listed, whole } from "./words.js";
 
 /** @typedef {import("./api.js").Run} Run */
 
@@ -21,7 +21,7 @@ export function verdict(selection) {
   return {
     element: element("section", { class: "verdict", "aria-label": "Verdict" }, findings, caveats),
     update({ run }) {
-      const { incidents, gaps, problems, endings, restarts, checked, unchecked } = run;
+      const { incidents, not_recorded, problems, endings, restarts, checked, unchecked } = run;
       // `last_step` grows with a running job, and a rebuilt alert would be announced again each time.
       const causes = incidents.first.map((incident) => ({ ...incident, last_step: null }));
       if (findingsChanged(incidents.count ? [causes, incidents.count] : noIncident(run))) {
@@ -33,10 +33,10 @@ export function verdict(selection) {
         );
       }
       incidents.first.forEach(({ last_step }, index) => cards[index].lastsUntil(last_step));
-      if (caveatsChanged(gaps, problems, endings, restarts, checked, unchecked)) {
+      if (caveatsChanged(not_recorded, problems, endings, restarts, checked, unchecked)) {
         caveats.replaceChildren(
           notes("Could not be read", problems.first, problems.count),
-          notes("Not recorded", gaps.first.map(gapText), gaps.count),
+          notes("Not recorded", not_recorded.first, not_recorded.count),
           notes("Did not finish", endings),
           restarts.length ? element("p", { class: "muted restarts" }, restartText(restarts)) : "",
           coverage(run),
@@ -61,7 +61,7 @@ function bySeverity(incidents, cards) {
  * @param {Run} run
  * @returns {Parameters<typeof statusBanner>}
  */
-function noIncident({ steps, checking, checked, unchecked, gaps, problems }) {
+function noIncident({ steps, checking, checked, unchecked, not_recorded, problems }) {
   if (!steps) return ["", "No steps yet", "This page fills in as soon as the job has written its first step."];
   if (checking) return ["", "Checking the stored rows…", "The charts can be used meanwhile."];
   const text = !unchecked
@@ -69,7 +69,7 @@ function noIncident({ steps, checking, checked, unchecked, gaps, problems }) {
     : checked.length
       ? "None of the rules below found anything."
       : "No rule ran.";
-  return !gaps.count && !problems.count && (checked.length || !unchecked)
+  return !not_recorded.count && !problems.count && (checked.length || !unchecked)
     ? ["healthy", "Healthy: no incidents", text]
     : ["warning", "No incidents in what was recorded and could be read", text];
 }
@@ -93,15 +93,8 @@ function coverage({ checked, unchecked }) {
 
 /** @param {number[]} restarts */
 function restartText(restarts) {
-  const steps = `${restarts.slice(0, 10).join(", ")}${restarts.length > 10 ? ", …" : ""}`;
   return (
-    `The job was started again at step ${steps}. Steps that were run again replace the earlier ones, and their ` +
-    "incidents: trainermon report --launch shows those."
+    `The job was started again at step ${listed(restarts)}. Steps that were run again replace the earlier ones, ` +
+    "and their incidents: trainermon report --launch shows those."
   );
-}
-
-/** @param {Run["gaps"]["first"][number]} gap */
-function gapText({ rank, part, reason, first_step, last_step }) {
-  const when = last_step === null ? `from step ${first_step}` : stepRange(first_step, last_step);
-  return `${part} on rank ${rank}, ${when}: ${reason}`;
 }

@@ -134,7 +134,7 @@ def test_a_damaged_file_and_a_gap_are_shown_and_hide_nothing_else(page, board, w
     expect(tab.heatmap.names).to_have_text(["fc.output"])
     tab.press("Show which")
     expect(tab.verdict.get_by_text("update_0-999.csv")).to_be_visible()
-    expect(tab.verdict.get_by_text("attention on rank 0, from step 1: <b>out of memory</b>")).to_be_visible()
+    expect(tab.verdict.get_by_text("attention, from step 1 on, rank 0: <b>out of memory</b>")).to_be_visible()
     expect(tab.verdict).not_to_contain_text("Healthy")
     expect(tab.alerts).to_have_count(0)
 
