@@ -9,7 +9,6 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 from functools import partial
-from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
 
@@ -18,7 +17,7 @@ import pandas as pd
 from dumps_to_tb.discovery import Launch, RunFiles, is_inside
 from dumps_to_tb.file_access import FileAccess, Tolerant
 from dumps_to_tb.sources import Source, list_sources
-from dumps_to_tb.tables import by_step, concatenate, settled, split_steps
+from dumps_to_tb.tables import by_step, concatenate, join_kinds, settled, split_steps
 from monitor.records.event_reader import HEADLINE, EventReader
 from monitor.records.incidents import Incident, Verdict, read_verdict
 from monitor.records.kinds import HISTOGRAM_PREFIX
@@ -123,9 +122,9 @@ class History:
             for table in self._in_order(launch, kind, first):
                 yield from split_steps(table.take(table.keys["step"] >= first) if first else table)
 
-        kinds = sorted(k for k in self.kinds() if k != COMMUNICATION and not k.startswith(HISTOGRAM_PREFIX))
-        for step, found in groupby(heapq.merge(*map(steps, kinds), key=itemgetter(0)), key=itemgetter(0)):
-            yield StepRecord(step, {table.kind: table for _, table in found if table.values})
+        kinds = (kind for kind in self.kinds() if kind != COMMUNICATION and not kind.startswith(HISTOGRAM_PREFIX))
+        for record in join_kinds(kinds, steps):
+            yield StepRecord(record.step, {kind: table for kind, table in record.tables.items() if table.values})
 
     def stored_verdict(self, launch: Launch) -> Verdict | None:
         path = launch_file(launch.directory.path, "incidents", launch.number)

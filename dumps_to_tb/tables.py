@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import heapq
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import pairwise
+from itertools import groupby, pairwise
+from operator import itemgetter
 
 import numpy as np
 import pandas as pd
 
-from monitor.records.table import Table
+from monitor.records.table import StepRecord, Table
 
 _ABSENT_KEY = {"micro_step": -1, "head": -1}
 
@@ -83,3 +85,10 @@ def split_steps(table: Table) -> Iterator[tuple[int, Table]]:
             missing = {op: gone for op, gone in part.missing.items() if op in values and gone.any()}
             part = replace(part, values=values, missing=missing)
         yield int(steps[start]), part
+
+
+def join_kinds(kinds: Iterable[str], steps_of: Callable[[str], Iterator[tuple[int, Table]]]) -> Iterator[StepRecord]:
+    """The scalars of a step are read last: a job that thins its files marks the step there before any row goes."""
+    streams = map(steps_of, sorted(kinds, key=lambda kind: (kind == "scalars", kind)))
+    for step, found in groupby(heapq.merge(*streams, key=itemgetter(0)), key=itemgetter(0)):
+        yield StepRecord(step, {table.kind: table for _, table in found})

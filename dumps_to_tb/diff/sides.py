@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import heapq
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import lru_cache
-from itertools import groupby
-from operator import itemgetter
 
 import numpy as np
 
@@ -20,6 +17,7 @@ from dumps_to_tb.file_access import Streaming
 from dumps_to_tb.history import History
 from dumps_to_tb.naming.ports import port_names
 from dumps_to_tb.sources import reading
+from dumps_to_tb.tables import join_kinds
 from monitor.records.csv_text import open_utf8, read_header
 from monitor.records.kinds import HISTOGRAM_PREFIX, is_optimizer_state
 from monitor.records.table import Table
@@ -63,9 +61,8 @@ class Side:
     def steps(self, beside_ours: bool, ported: bool) -> Iterator[tuple[int, Step]]:
         # msprobe reads the optimizer's state before the update, so it shows what we record a step earlier.
         shifted = set(filter(is_optimizer_state, self.kinds)) if self.is_msprobe and beside_ours else set()
-        streams = [self._kind(kind, -1 if kind in shifted else 0) for kind in sorted(self.kinds)]
-        for step, found in groupby(heapq.merge(*streams, key=itemgetter(0)), key=itemgetter(0)):
-            tables = {table.kind: table for _, table in found}
+        for record in join_kinds(self.kinds, lambda kind: self._kind(kind, -1 if kind in shifted else 0)):
+            step, tables = record.step, dict(record.tables)
             for own, common in port_names().states.items() if ported else ():
                 if own in tables and common not in tables:
                     tables[common] = replace(tables.pop(own), kind=common)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import heapq
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import groupby
 from operator import itemgetter
 
 import numpy as np
@@ -15,6 +14,7 @@ from dumps_to_tb.export.parquet_file import weight
 from dumps_to_tb.file_access import Streaming
 from dumps_to_tb.history import History
 from dumps_to_tb.sources import Source
+from dumps_to_tb.tables import join_kinds
 from monitor.records.incidents import Incident
 from monitor.records.table import Bools, Ints, StepRecord, Table
 
@@ -82,10 +82,9 @@ def records(
     """The wanted steps that no later launch superseded."""
     history = History(files, rank, access := _Narrowed())
     history.reruns()  # while it still sees where each launch ends
-    kinds = sorted(filter(wants_kind, history.kinds()))
+    kinds = list(filter(wants_kind, history.kinds()))
     access.span, access.wants = span, wants
-    for step, found in groupby(heapq.merge(*map(history.steps, kinds), key=itemgetter(0)), key=itemgetter(0)):
-        yield StepRecord(step, {table.kind: table for _, table in found})
+    yield from join_kinds(kinds, history.steps)
 
 
 def rows_in(steps: Iterable[StepRecord]) -> int:

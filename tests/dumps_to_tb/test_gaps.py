@@ -15,6 +15,8 @@ from werkzeug.datastructures import MultiDict
 from dumps_to_tb import load_run
 from dumps_to_tb.watch import Watcher
 from monitor import TrainerMon
+from monitor.records.csv_reader import CsvReader
+from monitor.records.csv_thinning import thin_files
 from monitor.records.description import Process
 from tb_plugin import chart_routes, routes
 from tb_plugin.logdir import Logdir
@@ -163,3 +165,17 @@ def test_an_open_tab_and_a_watch_follow_a_job_that_rewrites_its_files(tmp_path):
     (panel,) = ask(chart_routes.layer, kind="scalars", layer="thinned")["panels"]
     assert panel["lines"]["value"]["step"] == marked and len(marked) > 50
     assert [(gap["first_step"], gap["last_step"]) for gap in summary["gaps"]["first"]] == [(marked[0], marked[-1])]
+
+
+def test_the_rules_do_not_judge_a_step_that_loses_rows_while_they_read_it(tmp_path, monkeypatch):
+    rows = [table("scalars", step, ["loss"], value=1) for step in (1, 2)]
+    rows += [table("update", step, ["w"], norm=1) for step in (1, 2)]
+    directory, read, judged = write_launch(rank_directory(tmp_path), rows), CsvReader.read, []
+
+    def read_and_thin(reader):
+        yield from read(reader)
+        list(thin_files([*directory.glob("scalars*")], [*directory.glob("update*")], lambda step: step == 2, set()))
+
+    monkeypatch.setattr(CsvReader, "read", read_and_thin)
+    load_run(tmp_path).diagnose(rules=[lambda step: judged.append(step.step)])
+    assert judged == [2]
