@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
+from itertools import product
 from pathlib import Path
 
-from rich.console import Console
-from rich.progress import Progress
-
+from dumps_to_tb.converting import INCIDENTS, for_each_kind
 from dumps_to_tb.discovery import RunFiles
 from dumps_to_tb.dump_events import convert_dump
 from dumps_to_tb.dump_files import DumpFiles, find_dump, find_grad_probe, holds_run
@@ -19,19 +17,14 @@ from dumps_to_tb.event_directory import replace_events
 from dumps_to_tb.file_access import Streaming
 from dumps_to_tb.history import History
 from dumps_to_tb.selection import choose, known_kind, refuse_run_options, runs_at
-from dumps_to_tb.sources import reading
 from dumps_to_tb.text import listed
 from dumps_to_tb.verdicts import run_verdict
-from dumps_to_tb.workers import Workers
 from monitor.messages import InputError, warn
 from monitor.records.event_writer import encode_incidents, encode_table
 from monitor.records.kinds import KINDS
 from monitor.records.layout import RankDirectory, Stamp, parse_stamp
 
-INCIDENTS = "incidents"
 _USUAL_KINDS = {*KINDS, "exp_avg", "exp_avg_sq"}
-BYTES_PER_PROCESS = 2**22
-"""Less than this is converted before a new process has started."""
 
 StrPath = str | os.PathLike[str]
 
@@ -95,14 +88,6 @@ def pick_run(
     return files
 
 
-@dataclass(frozen=True)
-class _Task:
-    history: History
-    kind: str
-    directory: Path
-    size: int
-
-
 def convert(files: RunFiles, output: StrPath | None, kinds: Iterable[str] | None, processes: int) -> Path:
     if not isinstance(processes, int) or processes < 1:
         raise InputError(f"The number of processes must be a whole number from 1, not {processes!r}.")
@@ -113,22 +98,11 @@ def convert(files: RunFiles, output: StrPath | None, kinds: Iterable[str] | None
         raise InputError(
             f"Run {files.run_id} in {files.root} has no CSV or event files, so there is nothing to convert."
         )
-    wanted = _wanted_kinds(kinds, present)
-    directories = {(h.rank, kind): target / f"rank{h.rank}" / kind for h in histories for kind in wanted}
-    _check_outside_runs(directories.values())
-    sizes = {(h.rank, kind): bytes_to_read(h, kind) for h in histories for kind in wanted}
-    count = min(processes, len(sizes), 1 + sum(sizes.values()) // BYTES_PER_PROCESS)
-    console = Console(stderr=True)
+    tasks = list(product(histories, _wanted_kinds(kinds, present)))
+    _check_outside_runs(_directory(target, *task) for task in tasks)
     try:
         target.mkdir(parents=True, exist_ok=True)
-        with closing(Workers(count)) as workers, Progress(console=console, redirect_stdout=False) as progress:
-            bar = progress.add_task("Converting", total=sum(sizes.values()))
-            for index, history in workers.run([partial(with_reruns, history) for history in histories]):
-                histories[index] = history
-            tasks = [_Task(h, k, directories[h.rank, k], sizes[h.rank, k]) for h in histories for k in wanted]
-            tasks.sort(key=lambda task: -task.size)
-            for index, _ in workers.run([partial(_write, task) for task in tasks]):
-                progress.advance(bar, tasks[index].size)
+        for_each_kind("Converting", tasks, partial(_write, target), processes)
     except ChildProcessError:
         raise
     except OSError as error:
@@ -169,35 +143,21 @@ def _check_outside_runs(directories: Iterable[Path]) -> None:
             raise InputError(f"The output would go into {inside}, which is part of a run. Choose another directory.")
 
 
-def bytes_to_read(history: History, kind: str) -> int:
-    """Roughly, and never 0."""
-    kinds = [kind]
-    if kind == INCIDENTS:
-        kinds = list(history.kinds()) if any(launch.description is None for launch in history.launches) else []
-    size = 1
-    for path in {s.path for launch in history.launches for k in kinds for s in history.sources(launch, k)}:
-        with reading(path):
-            size += path.stat().st_size
-    return size
+def _directory(target: Path, history: History, kind: str) -> Path:
+    return target / f"rank{history.rank}" / kind
 
 
-def with_reruns(history: History) -> History:
-    """Finds once, for all of a rank's kinds, which steps were run again."""
-    history.reruns()
-    return history
-
-
-def _write(task: _Task) -> None:
-    summaries = _incidents(task) if task.kind == INCIDENTS else _rows(task)
+def _write(target: Path, history: History, kind: str) -> None:
+    summaries = _incidents(history) if kind == INCIDENTS else _rows(history, kind)
     # CSV rows have no time; one that never changes lets a second conversion add to the first.
-    replace_events(task.directory, summaries, task.history.launches[0].started_at)
+    replace_events(_directory(target, history, kind), summaries, history.launches[0].started_at)
 
 
-def _rows(task: _Task) -> Iterator[tuple[int, bytes]]:
-    return ((step, encode_table(table)) for step, table in task.history.steps(task.kind))
+def _rows(history: History, kind: str) -> Iterator[tuple[int, bytes]]:
+    return ((step, encode_table(table)) for step, table in history.steps(kind))
 
 
-def _incidents(task: _Task) -> Iterator[tuple[int, bytes]]:
-    found = run_verdict([task.history]).incidents
+def _incidents(history: History) -> Iterator[tuple[int, bytes]]:
+    found = run_verdict([history]).incidents
     for step in sorted({incident.step for incident in found}):
         yield step, encode_incidents(incident for incident in found if incident.step == step)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import closing
 from dataclasses import asdict
 from functools import partial
 from itertools import chain
@@ -12,10 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
-from rich.console import Console
-from rich.progress import Progress
-
-from dumps_to_tb.csv2tb import BYTES_PER_PROCESS, bytes_to_read, with_reruns
+from dumps_to_tb.converting import for_each_kind
 from dumps_to_tb.discovery import RunFiles
 from dumps_to_tb.export.destination import choose_target, drafted
 from dumps_to_tb.export.parquet_file import weight, write_rows
@@ -25,7 +21,6 @@ from dumps_to_tb.history import History
 from dumps_to_tb.tables import concatenate
 from dumps_to_tb.text import counted, strict_json
 from dumps_to_tb.verdicts import run_verdict
-from dumps_to_tb.workers import Workers
 from monitor.messages import InputError
 from monitor.records.table import Table
 
@@ -65,21 +60,11 @@ def export_parquet(files: RunFiles, output: Path | None, processes: int) -> str:
 
 
 def _write_all(histories: list[History], draft: Path, processes: int, further: list[str]) -> list[_Part]:
-    sizes = {(index, kind): bytes_to_read(one, kind) for index, one in enumerate(histories) for kind in one.kinds()}
-    tasks = sorted(sizes, key=lambda task: -sizes[task])
-    count = min(processes, len(tasks), 1 + sum(sizes.values()) // BYTES_PER_PROCESS)
-    parts = []
-    with closing(Workers(count)) as workers, Progress(console=Console(stderr=True), redirect_stdout=False) as progress:
-        bar = progress.add_task("Exporting", total=sum(sizes.values()))
-        ready = dict(workers.run([partial(with_reruns, history) for history in histories]))
-        calls = [partial(_write_kind, ready[index], kind, draft, further) for index, kind in tasks]
-        for done, written in workers.run(calls):
-            parts += written
-            progress.advance(bar, sizes[tasks[done]])
-    return parts
+    tasks = [(history, kind) for history in histories for kind in history.kinds()]
+    return list(chain.from_iterable(for_each_kind("Exporting", tasks, partial(_write_kind, draft, further), processes)))
 
 
-def _write_kind(history: History, kind: str, draft: Path, further: list[str]) -> list[_Part]:
+def _write_kind(draft: Path, further: list[str], history: History, kind: str) -> list[_Part]:
     directory = draft / f"kind={quote(kind)}" / f"rank={history.rank}"
     parts: list[_Part] = []
     for table in _batches(table for _, table in history.steps(kind)):

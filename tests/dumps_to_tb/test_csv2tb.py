@@ -159,7 +159,7 @@ def test_processes_work_from_a_script_with_no_main_guard(tmp_path):
     script = f"""
 import pathlib, dumps_to_tb
 print("started")
-dumps_to_tb.csv2tb.BYTES_PER_PROCESS = 1
+dumps_to_tb.converting.BYTES_PER_PROCESS = 1
 dumps_to_tb.csv2tensorboard_by_step(".", process_num=2, output_dirpath="out")
 pathlib.Path({str(cut)!r}).write_text("nonsense")
 try:
