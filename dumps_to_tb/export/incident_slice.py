@@ -66,6 +66,8 @@ def export_slice(files: RunFiles, number: int, output: Path | None, steps: int |
             has = counted(len(verdict.incidents), "incident")
             raise InputError(f"Run {files.run_id} has {has}, so no number {number}. `trainermon report` lists them.")
         incident = verdict.incidents[number - 1]
+        if incident.rank not in files.by_rank:
+            raise InputError(f"Incident {number} is of rank {incident.rank}, which has no directory in {files.root}.")
         ranks = _read(files, incident, verdict.incidents, steps)
         held = [record.step for record in ranks[incident.rank].steps] or [incident.step]
         first, last = min(held[0], incident.step), max(held[-1], incident.step)

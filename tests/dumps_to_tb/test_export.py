@@ -143,6 +143,8 @@ def test_bad_input_is_named_and_leaves_nothing(small, tmp_path):
     assert "does not exist" in refusal(tmp_path / "none")
     assert "has 1 incident, so no number 0" in refusal(small, "--incident", 0)
     assert "--incident" in refusal(small, "--steps", 5)
+    write_launch(rank_directory(small), [], incidents=[incident(2, rank=5)])
+    assert "rank 5, which has no directory" in refusal(small, "--incident", 1)
     assert sorted(tmp_path.rglob("*")) == before
 
 
