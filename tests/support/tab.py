@@ -1,4 +1,4 @@
-"""Our frame inside a real TensorBoard, as a user meets it, and a small real job to look at."""
+"""Our page on a real TensorBoard, as a user meets it, and a small real job to look at."""
 
 import base64
 import csv
@@ -19,11 +19,13 @@ _READ_PIXEL = """async (png) => {
 
 
 class Tab:
-    def __init__(self, page, board=None, folder=None, url=None, **link):
+    def __init__(self, page, board=None, folder=None, url=None, framed=False, **link):
+        """`framed` is with TensorBoard's own page around ours, which takes most of the time to load."""
         link |= {"run": board.run_id(folder)} if folder else {}
         fields = urlencode({f"tm.{key}": value for key, value in link.items()}, quote_via=quote)
-        page.goto(url or f"{board.url}#trainermon" + (f"&tm=1&{fields}" if link else ""))
-        self.page, self.frame = page, page.frame_locator("iframe")
+        entry = "" if framed else "data/plugin_entry.html?name=trainermon"
+        page.goto(url or f"{board.url}{entry}#trainermon" + (f"&tm=1&{fields}" if link else ""))
+        self.page, self.frame = page, page.frame_locator("iframe") if framed else page
         self.alerts = self.frame.get_by_role("alert")
         self.verdict, self.preview = self.region("Verdict"), self.region("Chosen layer")
         self.heatmap = Grid(self, self.region("Heatmap"))

@@ -90,7 +90,7 @@ def page(browser, errors):
             errors.append(message.text)
 
     def on_request(request):
-        if request.frame != page.main_frame and not request.url.startswith(("http://127.0.0.1:", "data:", "blob:")):
+        if "plugin_entry" in request.frame.url and not request.url.startswith(("http://127.0.0.1:", "data:", "blob:")):
             errors.append(f"requested {request.url}")
 
     page.on("console", on_console)

@@ -17,7 +17,7 @@ def test_a_link_restores_the_selection_and_back_returns_to_the_last_view(page, b
     norms = {"a&b=c +%.output": range(1, 41), "d.output": range(2, 42)}
     for rank in (0, 1):
         write_run(board.logdir / "by-link", norms, rank=rank)
-    tab = Tab(page, board, "by-link")
+    tab = Tab(page, board, "by-link", framed=True)
     tab.open("Heatmap")
     tab.pick("Rank", "1")
     tab.pick("Scale", "log")
@@ -30,7 +30,7 @@ def test_a_link_restores_the_selection_and_back_returns_to_the_last_view(page, b
     tab.expect_view("Heatmap")
 
     page.goto("about:blank")
-    tab = Tab(page, url=link)
+    tab = Tab(page, url=link, framed=True)
     expect(tab.heatmap.chosen).to_have_text("a&b=c +%.output")
     for control, value in ((tab.picker("Rank"), "1"), (tab.picker("Scale"), "log"), (tab.box("Step"), "20")):
         expect(control).to_have_value(value)
@@ -51,7 +51,7 @@ def test_a_link_that_no_longer_fits_says_so(page, board, write_run, errors):
 def test_by_keyboard_and_in_the_dark(page, board):
     with Job(board.logdir / "keys") as job:
         job.train(5)
-    tab = Tab(page, board, "keys")
+    tab = Tab(page, board, "keys", framed=True)
     tab.frame.get_by_role("tab", name="Overview").press("ArrowRight")
     tab.expect_view("Heatmap")
     tab.frame.get_by_label("Filter layers", exact=True).fill("fc out")
@@ -177,7 +177,7 @@ def test_slow_reading_shows_its_progress(page, board, write_run):
 
 def test_msprobes_output_under_a_path_prefix(page, samples_board):
     assert samples_board.url.endswith("/some/prefix/")
-    tab = Tab(page, samples_board, "monitor-26.2")
+    tab = Tab(page, samples_board, "monitor-26.2", framed=True)
     expect(tab.frame.get_by_role("figure", name="Gradient norm")).to_be_visible()
     expect(tab.region("Timeline")).to_contain_text("No loss was recorded")
     tab.open("Heatmap")
@@ -201,7 +201,7 @@ def test_msprobes_output_under_a_path_prefix(page, samples_board):
 
 def test_an_empty_logdir_says_what_to_do_until_a_job_writes(page, empty_board, write_run):
     assert not empty_board.listing()["enabled"]
-    tab = Tab(page, empty_board)
+    tab = Tab(page, empty_board, framed=True)
     expect(tab.frame.get_by_role("status")).to_contain_text("TrainerMon().monitor(model, optimizer)")
     tab.open("Dumps")
     expect(tab.frame.get_by_role("heading")).to_have_text("No dumps in the log directory")
