@@ -13,6 +13,8 @@ from monitor.accuracy.limits import Limits
 from monitor.accuracy.operators import Operator
 from monitor.accuracy.running import Run, Setting, as_numpy, dtype_name
 
+RECURRENT = ("gru", "lstm", "rnn")
+"""How the names of recurrent layers and cells begin."""
 _HALVES = ("bfloat16", "float16")
 
 
@@ -22,7 +24,7 @@ def recorded_setting(operator: Operator, call: Call, max_elements: int) -> Setti
     dtypes = {one.dtype for one in outputs + call.inputs} & FORMATS.keys()
     if operator.keeps_dtype or not operator.is_native:
         return Setting()
-    if dtypes == {"float32"} and operator.family.startswith(("gru", "lstm", "rnn")):
+    if dtypes == {"float32"} and operator.family.startswith(RECURRENT):
         return _of_recurrent(operator, call, max_elements)
     if len(dtypes) < 2 or (half := coarsest([*dtypes])) not in _HALVES:
         return Setting()

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from monitor.accuracy import kernels
 from monitor.accuracy.calls import mapped
-from monitor.accuracy.formats import DOUBLE, FORMATS, SINGLE, TF32, Format
+from monitor.accuracy.formats import DOUBLE, FORMATS, SINGLE, Format
 from monitor.accuracy.kernels import Kind, is_inexact
 from monitor.accuracy.limits import KernelMode
 
@@ -28,7 +28,8 @@ _LOGSUMEXP = 5
 class Arithmetic(NamedTuple):
     storage: Format
     """Of the call's tensors."""
-    tf32: bool = False
+    operands: Format | None = None
+    """What a product of matrices may round its operands to."""
 
     @property
     def working(self) -> Format:
@@ -79,8 +80,8 @@ class Rounding(KernelMode):
         is_plain = torch.Tag.pointwise in func.tags or kind is Kind.PRODUCT or "convolution" in kernels.name_of(func)
         result = () if is_plain else args[0] if func._schema.is_mutable else func(*args, **kwargs)
         sizes = [self._working * (_FUNCTION_ROUNDOFFS + math.sqrt(kernels.terms(func, args, result)) / 2)]
-        if self._arithmetic.tf32 and kernels.multiplies_matrices(func):
-            sizes.append(TF32.roundoff)
+        if self._arithmetic.operands and kernels.multiplies_matrices(func):
+            sizes.append(self._arithmetic.operands.roundoff)
         if kind in (Kind.OTHER, Kind.SCATTER):
             sizes.append(self._stored)
         if kind is Kind.SCATTER:

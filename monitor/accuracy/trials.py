@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from monitor.accuracy import kernels, known, ties
-from monitor.accuracy.autocast import recorded_setting
+from monitor.accuracy.autocast import RECURRENT, recorded_setting
 from monitor.accuracy.calls import Array, Backward, Call, CannotCheck, arrays_in, leaves_in, mapped
-from monitor.accuracy.formats import FORMATS, SINGLE, coarsest
+from monitor.accuracy.formats import FORMATS, SINGLE, TF32, coarsest
 from monitor.accuracy.judge import Lookalike, Results, Trial, Variant
 from monitor.accuracy.limits import Limits
 from monitor.accuracy.matching import OF_A_BASE, given_by_output, is_rearranged, match
@@ -39,10 +39,13 @@ class Trials:
         results = [output.dtype for output in arrays_in(call.outputs)]
         others = [self.recorded_setting.autocast or "", *(one.dtype for one in call.inputs)]
         storage = FORMATS.get(coarsest(results if operator.family in _PROMOTING else results + others) or "", SINGLE)
-        self._arithmetic = Arithmetic(storage, options.tf32)
         first, autocast = coarsest(results[:1]), self.recorded_setting.autocast
         wide = "float32" if FORMATS.get(first or "", SINGLE).digits < SINGLE.digits else "float64"
         self._setting = Setting() if operator.keeps_dtype else Setting(wide, autocast if autocast == first else None)
+        # A recurrent cell returns float32 under autocast, which rounds only for the products inside it.
+        is_cast_inside = autocast != first and operator.family.startswith(RECURRENT)
+        operands = FORMATS[autocast] if autocast and is_cast_inside else TF32 if options.tf32 else None
+        self._arithmetic = Arithmetic(storage, operands)
         self._limits = Limits(options.max_elements)
         self._chose_otherwise = False
         with torch.random.fork_rng(devices=[]):

@@ -69,6 +69,33 @@ def test_a_wrong_kernel_is_found_and_no_other(tmp_path, fault, dtype):
     assert bool(re.search(r"is 1\.0[78]\d* times the reference", calls[culprit]["message"])) == (fault == "backward")
 
 
+def cell_in_a_loop():
+    cell, state = torch.nn.LSTMCell(24, 16), None
+    with torch.autocast("cpu", torch.bfloat16):
+        for x in torch.randn(2, 6, 24):
+            state = cell(x, state)
+    state[0].square().sum().backward()
+
+
+def experts():
+    """The second gets no row."""
+    rows, weights = (torch.randn(shape, dtype=torch.bfloat16, requires_grad=True) for shape in [(12, 16), (3, 16, 8)])
+    torch._grouped_mm(rows, weights, offs=torch.tensor([5, 5, 12], dtype=torch.int32)).backward(torch.randn(12, 8))
+
+
+@pytest.mark.parametrize(
+    ("step", "api", "kernel"),
+    [(cell_in_a_loop, "lstm_cell", aten.tanh_backward), (experts, "_grouped_mm", aten._grouped_mm)],
+)
+def test_recurrent_cells_and_experts(tmp_path, step, api, kernel):
+    torch.manual_seed(0)
+    for task in ("tensor", "statistics"):
+        assert unexplained(check(dumped(tmp_path / task, step, task), "--allow", api)) == []
+    with Planted(kernel, wrong.scaled(1.1)):
+        path = dumped(tmp_path, step)
+    assert f"Torch.{api}.0.backward" in having("error", check(path, "--allow", api))
+
+
 def test_with_statistics_it_is_the_device_that_is_judged(tmp_path):
     path = dumped(tmp_path, small_step(), "statistics")
     right = check(path)

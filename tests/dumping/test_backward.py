@@ -70,6 +70,15 @@ def test_an_in_place_module_after_a_linear(dumping, shape):
     assert_value(files["Functional.linear.0.backward"]["input"][0], between)
 
 
+def test_calls_that_share_a_weight_under_autocast_each_show_their_own_gradient(dumping):
+    layer, x = nn.Conv1d(2, 2, 1), torch.ones(1, 2, 4)
+    with dumping.step(), torch.autocast("cpu", torch.bfloat16):
+        (layer(x) + 10 * layer(x)).sum().backward()
+    files = dumping.files()
+    for number, each in enumerate([4, 40]):
+        assert [one["Mean"] for one in files[f"Functional.conv1d.{number}.backward"]["output"] if one] == [each, each]
+
+
 def test_an_unused_output_has_no_gradient(dumping):
     model = Lambda(lambda self, x: self.two(x)[1], two=Lambda(lambda self, x: (x.exp(), x.cos())))
     x = torch.randn(4, requires_grad=True)

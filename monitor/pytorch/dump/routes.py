@@ -55,6 +55,16 @@ def _arrivals(outputs: Sequence[Tensor], made: range) -> Route:
     return route
 
 
+def _is_shared_cast(node: Any) -> bool:
+    """Autocast casts a weight once, so the gradients of all later calls pass through the first call's cast."""
+    if type(node).__name__ != "ToCopyBackward0" or not torch.is_autocast_cache_enabled():
+        return False
+    leaf = getattr(node.next_functions[0][0], "variable", None)
+    if leaf is None or leaf.dtype is not torch.float32:
+        return False
+    return torch.amp.is_autocast_available(leaf.device.type) and torch.is_autocast_enabled(leaf.device.type)
+
+
 def _departures(route: Route, made: range, ends_at: str = "") -> Iterator[tuple[Any, int, Hashable | None]]:
     """Depth first, each edge out of the call: its node, its position there, and where it leads."""
     seen = set()
@@ -66,7 +76,7 @@ def _departures(route: Route, made: range, ends_at: str = "") -> Iterator[tuple[
             for position, (target, target_position) in edges:
                 if target is None:
                     yield node, position, None
-                elif target._sequence_nr() not in made or type(target).__name__ == ends_at:
+                elif target._sequence_nr() not in made or type(target).__name__ == ends_at or _is_shared_cast(target):
                     yield node, position, _edge_to(target, target_position)
                 elif target not in seen:
                     seen.add(target)
