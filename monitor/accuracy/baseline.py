@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import csv
 import math
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from monitor.accuracy import sheets
 from monitor.accuracy.formats import FORMATS
 from monitor.accuracy.results import JOURNAL, ResultFiles, read_verdicts
 from monitor.accuracy.verdicts import Output, Verdict, worst
-from monitor.messages import InputError
+from monitor.messages import InputError, warn
 
 _RATIO_LIMITS = {"small_value_errors": 2, "rmse": 2, "max_relative": 10, "mean_relative": 2, "balance": 2}
 """msprobe's, in the order of its columns."""
@@ -35,14 +37,26 @@ Key = tuple[int, int, str]
 Measures = dict[str, float]
 
 
+class Measured(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...] | None
+    """Empty and None where a sheet does not say."""
+    measures: Measures
+
+    def is_like(self, output: Output) -> bool:
+        """Another model, or another precision, has calls of the same names."""
+        return self.dtype in ("", output.dtype) and self.shape in (None, output.shape)
+
+
 class Baseline:
-    def __init__(self, outputs: dict[Key, Measures]) -> None:
+    def __init__(self, outputs: dict[Key, Measured]) -> None:
         """By step, rank and `<entry>.output.<index>`."""
         self._outputs = outputs
 
     @classmethod
     def of(cls, verdicts: Iterable[Verdict]) -> Baseline:
-        return cls({_key(verdict, one): one.measures for verdict in verdicts for one in verdict.outputs})
+        outputs = ((_key(verdict, one), one) for verdict in verdicts for one in verdict.outputs)
+        return cls({key: Measured(one.dtype, one.shape, one.measures) for key, one in outputs})
 
     @classmethod
     def read(cls, path: Path) -> Baseline:
@@ -57,7 +71,7 @@ class Baseline:
     def judge(self, verdicts: list[Verdict], files: ResultFiles | None) -> list[Verdict]:
         """A call that the baseline lacks keeps its verdict."""
         places, own_places = {key[:2] for key in self._outputs}, {verdict.key[:2] for verdict in verdicts}
-        judged, lines = [], []
+        judged, lines, unlike = [], [], []
         for verdict in verdicts:
             outputs = []
             for output in verdict.outputs:
@@ -65,12 +79,20 @@ class Baseline:
                 # One step of one rank stands for any.
                 place = next(iter(places)) if len(places) == 1 and (len(own_places) == 1 or places == {(0, 0)}) else key
                 other = self._outputs.get((place[0], place[1], key[2]))
-                outputs.append(_against(output, other) if other and output.measures else output)
-                if other and output.measures:
-                    lines.append(sheets.line((key[2], *_cells(outputs[-1], other), *key[:2])))
+                if other and not other.is_like(output):
+                    unlike.append(key[2])
+                elif other and other.measures and output.measures:
+                    output = _against(output, other.measures)
+                    lines.append(sheets.line((key[2], *_cells(output, other.measures), *key[:2])))
+                outputs.append(output)
             judged.append(verdict.with_outputs(outputs) if outputs else verdict)
         if not lines:
             raise InputError("The baseline shares no checked call with this dump. Check the same model on both.")
+        if unlike:
+            warn(
+                f"The baseline is not used where it has another shape or dtype ({len(unlike)}), first {unlike[0]}. "
+                "Check the same model, in the same precision, on both."
+            )
         if files:
             files.write_comparison(_COLUMNS, lines, judged)
         return judged
@@ -80,7 +102,7 @@ def _key(verdict: Verdict, output: Output) -> Key:
     return verdict.step, verdict.rank, f"{verdict.name}.output.{output.index}"
 
 
-def _rows(path: Path) -> Iterator[tuple[Key, Measures]]:
+def _rows(path: Path) -> Iterator[tuple[Key, Measured]]:
     try:
         with path.open(encoding="utf-8-sig", newline="") as file:
             rows = csv.DictReader(file)
@@ -89,7 +111,10 @@ def _rows(path: Path) -> Iterator[tuple[Key, Measures]]:
             for row in rows:
                 numbers = {key: _number(row.get(heading)) for key, heading in sheets.MEASURES.items()}
                 key = (int(row.get("Step") or 0), int(row.get("Rank") or 0), row["API Name"])
-                yield key, {name: number for name, number in numbers.items() if not math.isnan(number)}
+                dtype, shape = (row.get("DEVICE Dtype") or "").rpartition(".")[2].strip().lower(), row.get("Shape")
+                sizes = tuple(map(int, re.findall(r"\d+", shape))) if shape else None
+                measures = {name: number for name, number in numbers.items() if not math.isnan(number)}
+                yield key, Measured(dtype, sizes, measures)
     except InputError:
         raise
     except (OSError, ValueError, csv.Error) as error:

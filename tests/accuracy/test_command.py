@@ -181,6 +181,20 @@ def test_a_baseline_forgives_what_it_shares_and_shows_what_it_does_better(tmp_pa
     assert "lacks the columns" in refusal(npu, "--baseline", *results.glob("*result*.csv"))
 
 
+def test_a_baseline_of_another_shape_or_precision_forgives_nothing(tmp_path):
+    def device(name, *matrices):
+        with Planted(aten.mm, wrong.half_sums):
+            return dumped(tmp_path / name, lambda: [one @ one for one in matrices])
+
+    a = torch.randn(32, 32)
+    own, other = device("own", a, a, a), device("other", a, torch.randn(40, 40), a.bfloat16())
+    check(other, "--allow", "__matmul__")
+    for baseline in (other, *tmp_path.glob("other/dump-check/*details*.csv")):
+        result = trainermon("check", own, "--allow", "__matmul__", "--baseline", baseline, "--json")
+        assert [call["status"] for call in json.loads(result.stdout)["calls"]] == ["pass", "error", "error"]
+        assert "another shape or dtype (2)" in " ".join(result.stderr.split())
+
+
 def test_only_known_operators_are_called_and_sizes_are_limited(tmp_path):
     target, deep = tmp_path / "made", [tensor(1)]
     for _ in range(40):
