@@ -133,7 +133,7 @@ class IndexFile:
         path = self.place.path
         report_progress("Reading the dump", 0, _STAGES)
         raw = reader.read_json_bytes(path, self.place.boundary)
-        if not (spans := find_spans(raw)) or reader.was_sorted(spans.names):
+        if not (spans := find_spans(raw)) or reader.was_reordered(spans.names):
             return None
         reader.check_version(path, spans.header)
         if spans.is_cut and self.size() > len(raw):

@@ -8,7 +8,6 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -69,8 +68,9 @@ def read_part(path: Path, boundary: Path | None = None) -> DumpPart:
         data = {name: value for name, value in data.items() if _is_entry(name, value)}
         if not data:
             raise InputError(f"{path} is no dump: its `data` holds no entry, but {foreign[0][:100]!r}.")
-    if was_sorted(list(data)):
-        caveats.append(f"{path} lists its entries by name, so which call came first is lost. Use the original file.")
+    if was_reordered(list(data)):
+        fix = "Use the original file."
+        caveats.append(f"{path} lists its entries by name, or reversed, so which call came first is lost. {fix}")
     parents, stacks = read_side_files(path, boundary, caveats)
     entries = [
         Entry(name, value, parents.get(name), stacks.get(name) or stacks.get(forward_of(name), ()))
@@ -84,7 +84,9 @@ def read_part(path: Path, boundary: Path | None = None) -> DumpPart:
 
 def check_version(path: Path, content: dict[str, Any]) -> None:
     version = content.get("format_version")
-    if version is not None and not (type(version) is int and version <= FORMAT_VERSION):
+    if version is not None and type(version) not in (int, float):
+        raise InputError(f"{path}: format_version should be a number, not {version!r:.60}. Use the original file.")
+    if version is not None and not version <= FORMAT_VERSION:
         raise NewerFormatError(
             f"{path} has format version {version!r}, and this release reads up to {FORMAT_VERSION}. Upgrade trainermon."
         )
@@ -171,11 +173,12 @@ def _is_entry(name: str, content: Any) -> bool:
     return direction == "debug" or (isinstance(content, dict) and bool(direction))
 
 
-def was_sorted(names: list[str]) -> bool:
-    """As by a JSON formatter. A few calls may be in that order by chance, but no backward comes before its forward."""
-    return names == sorted(names) and any(
-        a.endswith(("backward", "backward.0")) and b == forward_of(a) for a, b in pairwise(names)
-    )
+def was_reordered(names: list[str]) -> bool:
+    """As by a JSON tool that sorts keys. Calls may be in any order, but no backward comes before its forward."""
+    places = {name: at for at, name in enumerate(names)}
+    pairs = ((name, forward_of(name)) for name in names if "backward" in name)
+    are_early = (places[name] < places[forward] for name, forward in pairs if forward != name and forward in places)
+    return next(are_early, False) and all(are_early)
 
 
 def forward_of(name: str) -> str:
