@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import csv
 import math
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -15,6 +15,9 @@ from monitor.accuracy.formats import FORMATS
 from monitor.accuracy.results import JOURNAL, ResultFiles, read_verdicts
 from monitor.accuracy.verdicts import Output, Verdict, worst
 from monitor.messages import InputError, warn
+from monitor.records.sheet import read_sheet
+
+MAX_SHEET_BYTES = 2 * 2**30
 
 _RATIO_LIMITS = {"small_value_errors": 2, "rmse": 2, "max_relative": 10, "mean_relative": 2, "balance": 2}
 """msprobe's, in the order of its columns."""
@@ -103,27 +106,28 @@ def _key(verdict: Verdict, output: Output) -> Key:
 
 
 def _rows(path: Path) -> Iterator[tuple[Key, Measured]]:
-    try:
-        with path.open(encoding="utf-8-sig", newline="") as file:
-            rows = csv.DictReader(file)
-            if not {"API Name", sheets.MEASURES["rmse"]} <= set(rows.fieldnames or ()):
-                raise InputError(f"{path} lacks the columns of {sheets.DETAILS.format('<time>')}. Name that file.")
-            for row in rows:
-                numbers = {key: _number(row.get(heading)) for key, heading in sheets.MEASURES.items()}
-                key = (int(row.get("Step") or 0), int(row.get("Rank") or 0), row["API Name"])
-                dtype, shape = (row.get("DEVICE Dtype") or "").rpartition(".")[2].strip().lower(), row.get("Shape")
-                sizes = tuple(map(int, re.findall(r"\d+", shape))) if shape else None
-                measures = {name: number for name, number in numbers.items() if not math.isnan(number)}
-                yield key, Measured(dtype, sizes, measures)
-    except InputError:
-        raise
-    except (OSError, ValueError, csv.Error) as error:
-        raise InputError(f"Cannot read {path}: {error}. Name a details sheet in UTF-8.") from error
+    rows, _ = read_sheet(path, ("API Name", sheets.MEASURES["rmse"]), _title, MAX_SHEET_BYTES)
+    if rows is None:
+        raise InputError(f"{path} lacks the columns of {sheets.DETAILS.format('<time>')}. Name that file.")
+    for cells in rows.cells:
+        row = defaultdict(str, zip(rows.header.columns, cells, strict=False))
+        numbers = {name: _number(row[_title(heading)]) for name, heading in sheets.MEASURES.items()}
+        step, rank = (_number(row[title] or "0") for title in ("step", "rank"))
+        if ".output." in row["api name"] and step.is_integer() and rank.is_integer():  # else a total, or a note
+            shape = tuple(map(int, re.findall(r"\d{1,18}", row["shape"]))) if row["shape"] else None
+            measures = {name: number for name, number in numbers.items() if not math.isnan(number)}
+            dtype = row["device dtype"].rpartition(".")[2].lower()
+            yield (int(step), int(rank), row["api name"]), Measured(dtype, shape, measures)
 
 
-def _number(cell: str | None) -> float:
+def _title(cell: str) -> str:
+    return cell.strip().casefold()
+
+
+def _number(cell: str) -> float:
+    """NaN for a word, which msprobe writes where a measure does not apply. No measure has a thousands separator."""
     try:
-        return float(cell or "nan")
+        return float(cell.replace(",", "."))
     except ValueError:
         return math.nan
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import csv
 import math
 import os
 import re
@@ -13,11 +12,12 @@ import numpy as np
 
 from monitor.messages import InputError, warn
 from monitor.records.csv_cells import Rows, any_columns
-from monitor.records.csv_text import Header, line_error, open_utf8
+from monitor.records.csv_text import line_error
 from monitor.records.csv_writer import TEXT_GUARD
 from monitor.records.grad_probe_writer import FORMAT_VERSION
 from monitor.records.json_file import read_versioned
 from monitor.records.layout import file_name
+from monitor.records.sheet import read_sheet
 from monitor.records.table import Table, object_column
 
 KIND = "grad_probe"
@@ -25,9 +25,9 @@ SUMMARY_FILE = re.compile(r"grad_summary_(\d{1,18})\.csv")
 MAX_SUMMARY_BYTES = 256 * 2**20
 
 _STATISTICS = ("max", "min", "norm")
+_HEADINGS = ("param_name", *_STATISTICS, "shape")
 _INTERVAL = re.compile(r"\(([^,]+), ?([^,]+)[\])]")
 _SHAPE = re.compile(r"\[[\d, ]*\]")
-_MAX_TITLE_LINES = 20
 
 
 @dataclass(frozen=True)
@@ -81,38 +81,17 @@ def direction_file(summary: Path, step: int, name: str) -> Path | None:
 
 
 def _rows(path: Path) -> Rows:
-    try:
-        if path.stat().st_size > MAX_SUMMARY_BYTES:
-            raise InputError(f"{path} is larger than the limit of {MAX_SUMMARY_BYTES >> 20} MiB.")
-        with open_utf8(path) as file:
-            text = file.read().decode().lstrip("\ufeff").rstrip("\0\x1a")
-        header, start = _header(path, text)
-        rows = Rows(path, header)
-        for before, cells in header.split(text):
-            if before > start and "param_name" not in cells:
-                rows.add(before + 1, cells)
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-    except (UnicodeError, csv.Error) as error:
-        raise InputError(f"{path} cannot be read: {error}. Save it as CSV UTF-8.") from error
+    rows, text = read_sheet(path, _HEADINGS, _title, MAX_SUMMARY_BYTES)
+    if rows is None:
+        first_line = text[:60].partition("\n")[0]
+        problem = f"expected a header such as {','.join(_HEADINGS)!r}, found {first_line!r}"
+        raise line_error(path, 1, problem, "Restore the header.")
     if rows.cells and not text.endswith("\n") and not any(map(_SHAPE.fullmatch, rows.cells[-1])):
         warn(f"{path}, line {rows.lines.pop()}: the file ends in half a line, which was left out.")
         rows.cells.pop()
     if not rows.cells:
         raise InputError(f"{path} has a header and no rows.")
     return rows
-
-
-def _header(path: Path, text: str) -> tuple[Header, int]:
-    lines = text.split("\n", _MAX_TITLE_LINES)[:_MAX_TITLE_LINES]
-    for number, line in enumerate(lines):
-        for delimiter in ",;\t|":
-            cells = next(csv.reader([line.strip()], delimiter=delimiter, skipinitialspace=True), [])
-            columns = tuple(map(_title, cells))
-            if {"name", "shape", *_STATISTICS} <= set(columns):
-                return Header(columns, delimiter, padded=True, saved_again=True), number
-    problem = f"expected a header such as 'param_name,max,min,norm,shape', found {lines[0][:60]!r}"
-    raise line_error(path, 1, problem, "Restore the header.")
 
 
 def _title(cell: str) -> str:

@@ -171,7 +171,13 @@ def test_a_baseline_forgives_what_it_shares_and_shows_what_it_does_better(tmp_pa
     assert [call["status"] for call in check(npu, *only).values()] == ["error", "error", "pass"]
     check(gpu, *only)
     results = tmp_path / "gpu" / "dump-check"
-    for baseline in (gpu, results, *results.glob("*details*.csv")):
+    (details,), saved_again = results.glob("*details*.csv"), tmp_path / "saved again.csv"
+    with saved_again.open("w", encoding="utf-16", newline="") as file:  # by a spreadsheet with a decimal comma
+        rows = [list(row.values()) for row in sheet(results, "accuracy_checking_details")]
+        rows = [[re.sub(r"^(\d+)\.", r"\1,", cell) for cell in row] for row in rows]
+        headings = [f"{heading.upper()} " for heading in sheet(results, "accuracy_checking_details")[0]]
+        csv.writer(file, delimiter=";").writerows([["On the GPU"], headings, *rows, ["", ""], ["Total", 3]])
+    for baseline in (gpu, results, details, saved_again):
         calls = check(npu, *only, "--baseline", baseline)
         assert [call["status"] for call in calls.values()] == ["pass", "error", "warning"]
     assert [row["比对结果"] for row in sheet(tmp_path / "npu" / "dump-check", "api_precision_compare_details")] == [
