@@ -28,6 +28,10 @@ def require_torch() -> None:
             "The reference of every call, MindSpore's too, is computed by PyTorch on the CPU, and PyTorch is not "
             "installed. Run `pip install torch`, or check the dump on a machine that has it."
         )
+    try:
+        importlib.import_module("monitor.accuracy.preparing")
+    except (ImportError, AttributeError) as error:  # it uses names that torch does not promise to keep
+        raise InputError(f"This torch cannot check calls: {first_line(error)}. Upgrade torch or trainermon.") from error
 
 
 class Checker:

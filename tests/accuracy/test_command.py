@@ -255,6 +255,13 @@ def test_bad_input_is_refused_with_the_fix(faulty, tmp_path):
     assert "Upgrade" in refusal(faulty, "-o", tmp_path, "--resume")
 
 
+def test_a_torch_without_the_dispatch_mode_is_refused(faulty, monkeypatch):
+    for name in ("limits", "trials", "preparing"):
+        monkeypatch.delitem(sys.modules, f"monitor.accuracy.{name}", raising=False)
+    monkeypatch.delattr(torch.utils._python_dispatch, "TorchDispatchMode")
+    assert "Upgrade torch or trainermon" in " ".join(refusal(faulty).split())
+
+
 @settings(derandomize=True, max_examples=60, deadline=None)
 @given(st.sampled_from(["float16", "bfloat16", "float32"]), st.floats(-100, 100), st.floats(1e-3, 100))
 def test_generated_inputs_fit_the_statistics(dtype, mean, spread):
