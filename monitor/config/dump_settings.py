@@ -130,7 +130,7 @@ class GradProbe(Section):
     param_list: Names = []
     """Exact names of parameters. Empty: all."""
     bounds: Annotated[
-        list[Annotated[int | float, Field(allow_inf_nan=False)]], Field(max_length=1000), AfterValidator(_rising)
+        list[Annotated[float | int, Field(allow_inf_nan=False)]], Field(max_length=1000), AfterValidator(_rising)
     ] = [-1, 0, 1]
     """The edges of the histogram."""
 

@@ -49,14 +49,27 @@ def load(schema: type[Schema], source: ConfigSource, example: str, **overrides: 
     if not isinstance(content, Mapping):
         found = type(content).__name__
         raise InputError(f"{origin}: expected keys with values, such as {example}, but found a {found}.")
+    content = _plain({**content, **overrides}, origin)
     try:
-        return schema.model_validate(_plain({**content, **overrides}, origin))
+        return schema.model_validate(content)
     except ValidationError as error:
-        problems = []
+        problems: dict[object, str] = {}
         for details in error.errors()[:_MAX_REPORTED]:
-            overridden = details["loc"] and details["loc"][0] in overrides
-            problems.append(f"{'argument' if overridden else origin}: {_explain(schema, details)}")
-        raise InputError("\n".join(problems)) from None
+            location = details["loc"] = _within(content, details["loc"])
+            overridden = location and location[0] in overrides
+            problems.setdefault(location, f"{'argument' if overridden else origin}: {_explain(schema, details)}")
+        raise InputError("\n".join(problems.values())) from None
+
+
+def _within(content: Any, location: tuple[int | str, ...]) -> tuple[int | str, ...]:
+    """Where a value may have several types, pydantic reports each, as if it were a key inside the value."""
+    for depth, part in enumerate(location):
+        if not isinstance(content, dict | list):
+            return location[:depth]
+        if isinstance(content, list) != isinstance(part, int):
+            break
+        content = content[part] if isinstance(content, list) and isinstance(part, int) else content.get(part)
+    return location
 
 
 def _plain(content: Mapping[str, Any], origin: str) -> Any:
@@ -94,6 +107,8 @@ def _explain(schema: type[BaseModel], details: ErrorDetails) -> str:
 
 def _suggestion(details: ErrorDetails) -> str:
     given = details["input"]
+    if given is None:
+        return " Give it a value, or leave it out."
     if details["type"] == "literal_error":
         return did_you_mean(str(given)[:100], re.findall(r"'([^']*)'", details["ctx"]["expected"]))
     if details["type"] == "bool_type":

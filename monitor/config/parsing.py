@@ -13,6 +13,7 @@ from monitor.messages import InputError
 
 MAX_BYTES = 4 * 2**20
 MAX_DEPTH = 16
+_INT, _FLOAT = "tag:yaml.org,2002:int", "tag:yaml.org,2002:float"
 
 
 class _RepeatedKeyError(ValueError):
@@ -43,9 +44,18 @@ class _Loader(yaml.SafeLoader):
             mapping[key.value] = self.construct_object(value, deep=True)
         return mapping
 
+    def construct_number(self, node: Any) -> Any:
+        if ":" in node.value:
+            return node.value
+        if re.fullmatch(r"[-+]?[0-9]+", node.value):
+            return int(node.value)
+        return self.construct_yaml_int(node) if node.tag == _INT else self.construct_yaml_float(node)
 
-# PyYAML follows YAML 1.1, where 1e-8 is text.
-_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+\.?\d*[eE][-+]?\d+$"), "-+0123456789")
+
+# PyYAML follows YAML 1.1, where 1e-8 and 080 are text, 010 is 8, and the target 1:2 is 62.
+_Loader.add_implicit_resolver(_FLOAT, re.compile(r"^[-+]?[0-9]+(\.?[0-9]*[eE][-+]?[0-9]+)?$"), "-+0123456789")
+_Loader.add_constructor(_INT, _Loader.construct_number)
+_Loader.add_constructor(_FLOAT, _Loader.construct_number)
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -72,6 +82,15 @@ def _read_text(path: Path) -> str:
         raise InputError(f"{path}: line {line} is not valid UTF-8. Save the file as UTF-8.") from None
 
 
+def _odd_space(text: str) -> str:
+    """As pasted from a web page. The parser trips over it only later, and no editor shows it."""
+    found = re.search("[\N{NO-BREAK SPACE}\N{IDEOGRAPHIC SPACE}]", text)
+    if found is None:
+        return ""
+    line = text.count("\n", 0, found.start()) + 1
+    return f"Line {line} has the character U+{ord(found[0]):04X}, which looks like a space. Type a plain one there."
+
+
 def parse_file(path: Path) -> Any:
     text = _read_text(path)
     suffix = path.suffix.lower()
@@ -83,12 +102,13 @@ def parse_file(path: Path) -> Any:
     except json.JSONDecodeError as error:
         if not text.strip():
             raise InputError(f"{path}: line 1: the file is empty. For the defaults, write {{}} in it.") from None
-        fix = "JSON takes double quotes, and no comments or trailing commas."
+        fix = _odd_space(text) or "JSON takes double quotes, and no comments or trailing commas."
         raise InputError(f"{path}: line {error.lineno}, column {error.colno}: {error.msg}. {fix}") from None
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
         where = f"line {mark.line + 1}, column {mark.column + 1}: " if mark else ""
-        raise InputError(f"{path}: {where}{error.problem}. Check the YAML's indentation and quotes.") from None
+        fix = _odd_space(text) or "Check the YAML's indentation and quotes."
+        raise InputError(f"{path}: {where}{error.problem}. {fix}") from None
     except RecursionError:
         raise InputError(f"{path}: a config may be nested at most {MAX_DEPTH} deep.") from None
     except (ValueError, TypeError, yaml.YAMLError) as error:

@@ -17,8 +17,12 @@ def _chosen(value: Any) -> Any:
 
 
 def _named(value: Any) -> Any:
-    is_name_list = isinstance(value, list) and all(isinstance(name, str) for name in value)
-    return dict.fromkeys(value) if is_name_list else value
+    if not isinstance(value, list):
+        return value
+    for name in value:
+        if not isinstance(name, str):
+            raise ValueError(f"expected names, not {name!r:.40}. Put each in quotes")
+    return dict.fromkeys(value)
 
 
 def _share(value: Any) -> Any:

@@ -6,7 +6,8 @@ import pytest
 from support.models import mlp, sgd
 from torch import nn
 
-from monitor import InputError, TrainerMon
+from monitor import InputError, PrecisionDebugger, TrainerMon
+from monitor.config import load_settings
 
 
 def stored_config(tmp_path, monkeypatch, source, model=None):
@@ -25,6 +26,23 @@ YAML = "# notes\neps: 1e-6\nops:\n  - norm\n  - max\ntargets:\n  0: {}\ncollect_
 def test_a_file_as_people_save_it(tmp_path, monkeypatch, name, text, encoding):
     (tmp_path / name).write_text(text, encoding, newline="\r\n")
     assert stored_config(tmp_path, monkeypatch, tmp_path / name) == json.loads(JSON)
+
+
+def test_yaml_numbers_mean_what_they_look_like(tmp_path):
+    text = "start_step: 010\nstep_interval: 080\ncollect_times: 1_000\neps: 2.5e-3\ntargets: [1:2, 1:2.5]"
+    (tmp_path / "c.yaml").write_text(text)
+    assert load_settings(tmp_path / "c.yaml").model_dump(exclude_unset=True) == {
+        "start_step": 10,
+        "step_interval": 80,
+        "collect_times": 1000,
+        "eps": 0.0025,
+        "targets": {"1:2": None, "1:2.5": None},
+    }
+
+
+def test_a_value_of_several_types_is_named_once_by_its_own_place():
+    with pytest.raises(InputError, match=r"^config: grad_probe.bounds\[1\]: should be a valid number[^\n]*quotes\.$"):
+        PrecisionDebugger({"grad_probe": {"bounds": [0, "0.5"]}})
 
 
 @pytest.mark.parametrize(
@@ -47,6 +65,8 @@ def test_a_file_as_people_save_it(tmp_path, monkeypatch, name, text, encoding):
         ({"append_output": ["Dec03_21-34-40"]}, "two time stamps"),
         ({"append_output": ["2024-12-03", "Dec03_21-34-40"]}, "'2024-12-03' is not a time stamp"),
         ({"targets": {"fc": 1}}, "targets.fc"),
+        ({"targets": ["fc", 0.1]}, "targets: expected names, not 0.1. Put each in quotes"),
+        ({"ops": None}, "ops.*not None. Give it a value, or leave it out"),
         ({3: True}, "3"),
         (["norm"], "expected keys with values"),
     ],
@@ -69,6 +89,7 @@ ALIASES = "a: &a [1, 1, 1, 1, 1, 1, 1, 1]\n" + "".join(
         ("c.json", b'{"eps": 1, "eps": 2}', "'eps' is given twice"),
         ("c.yaml", b"eps: 1\neps: 2", "line 2: the key 'eps' is given twice"),
         ("c.yaml", b"ops:\n\t- norm", "line 2"),
+        ("c.yaml", b"eps:\xc2\xa01\nndigits: 3", r"Line 1 has the character U\+00A0"),
         ("c.yaml", b"eps: !!python/name:os.getcwd", "line 1"),
         ("c.yaml", b"eps: 1\nrun_id: caf\xe9", "line 2 is not valid UTF-8"),
         ("c.yaml", b"just words", "expected keys with values"),
