@@ -18,9 +18,11 @@ def reset_accelerate():
 def fresh_accelerate():
     """Accelerate keeps its settings in classes and in the environment."""
     reset_accelerate()
+    gc.freeze()  # the trainers collect at each training, which takes a second with so many libraries loaded
     with mock.patch.dict(os.environ):
         yield
     reset_accelerate()
+    gc.unfreeze()
 
 
 @pytest.fixture
