@@ -25,6 +25,7 @@ from monitor.records.thinning import THINNED
 
 _MAX_ANOMALIES = 10
 """Of one rule in one step."""
+_HINTS_KEPT = 32
 
 Finding = tuple[Rule[Any], Anomaly]
 
@@ -56,6 +57,10 @@ class Diagnosis:
         """Whether these steps continue earlier training."""
         self.touched: dict[int, list[Finding]] = {}
         """By incident number, what the last call of `observe` found."""
+        self.hint: int | None = None
+        """Since the last full step, the first thinned one whose gradients were kept because they had changed."""
+        self._hints: dict[int | None, int] = {}
+        """By the full step that followed."""
         self._distributed = world_size > 1
         self._custom, self._custom_count = custom, 0
         self._on_failure = on_failure
@@ -76,6 +81,10 @@ class Diagnosis:
     @property
     def wants_detail(self) -> bool:
         return any(rule.wants_detail for rule in self._rules)
+
+    @property
+    def wants_rows(self) -> bool:
+        return any(rule.wants_rows for rule in self._rules if rule.options.enabled)
 
     @property
     def unchecked(self) -> dict[str, str]:
@@ -106,6 +115,7 @@ class Diagnosis:
             if last and not last.is_thinned:
                 self._previous_full_step = last.number
             step, self._learnt = self._view(record), False
+            self._follow_hint(step)
         self._step = step
         self._note_kinds(record)
         for rule in [] if step.was_cleared else self._active(step):
@@ -153,6 +163,14 @@ class Diagnosis:
     def _view(self, record: StepRecord) -> Step:
         return Step(record, self._families, resumed=self.resumed, distributed=self._distributed)
 
+    def _follow_hint(self, step: Step) -> None:
+        if step.is_thinned:
+            if self.hint is None and step.rows("grad_reduced") and not step.skipped:
+                self.hint = step.number
+        elif self.hint is not None:
+            self._hints = dict([*self._hints.items(), (step.number, self.hint)][-_HINTS_KEPT:])
+            self.hint = None
+
     def _active(self, step: Step) -> list[Rule[Any]]:
         self._rules += map(Custom, self._custom[self._custom_count :])
         self._custom_count = len(self._custom)
@@ -160,6 +178,7 @@ class Diagnosis:
         return [rule for rule in rules if rule.sees_thinned_steps] if step.is_thinned else rules
 
     def _run(self, rule: Rule[Any], step: Step) -> None:
+        rule.wants_rows = False
         try:
             for anomaly in islice(rule.check(step), _MAX_ANOMALIES):
                 self._add(rule, anomaly, step)
@@ -169,6 +188,8 @@ class Diagnosis:
     def _add(self, rule: Rule[Any], anomaly: Anomaly, step: Step) -> int:
         if step.is_thinned and anomaly.step in (None, step.number) and not isinstance(rule, Custom):
             anomaly = replace(anomaly, evidence=anomaly.evidence | {THINNED: True})
+        if anomaly.step in self._hints and not rule.sees_thinned_steps:
+            anomaly = replace(anomaly, step=self._hints[anomaly.step])
         previous = Previous(self._previous_step, self._previous_full_step)
         number = self.cases.add(rule, self._rules.index(rule), anomaly, step.number, previous)
         self.touched.setdefault(number, []).append((rule, anomaly))
@@ -189,7 +210,8 @@ class Diagnosis:
 
     def _switch_off(self, rule: Rule[Any], error: Exception, step: Step) -> None:
         self._failed.add(rule.name)
-        rule.wants_detail, self._unchecked = False, None
+        rule.wants_detail = rule.wants_rows = False
+        self._unchecked = None
         self._on_failure(rule.name, error, step.number)
 
     def _note_kinds(self, record: StepRecord) -> None:

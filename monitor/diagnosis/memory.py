@@ -71,6 +71,8 @@ class Streaks(Remembers):
 
     def __init__(self) -> None:
         self.length, self.since = np.zeros(0), np.zeros(0)
+        self.is_undecided = False
+        """Whether `groups` last met a streak that is too short yet."""
 
     def add(self, step: int, failed: Bools, passed: Bools) -> None:
         """A slot that did neither keeps its streak."""
@@ -80,7 +82,11 @@ class Streaks(Remembers):
 
     def groups(self, failed: Bools, patience: float | Floats) -> Iterator[tuple[int, Ints]]:
         """Streaks that are long enough, as a step and the slots that began in it: the oldest group and the newest."""
+        self.is_undecided = False
+        if not failed.any():
+            return
         ripe = failed & (self.length >= patience)
+        self.is_undecided = bool((failed & ~ripe).any())
         if ripe.any():
             for began in sorted({self.since[ripe].min(), self.since[ripe].max()}):
                 yield int(began), np.flatnonzero(ripe & (self.since == began))

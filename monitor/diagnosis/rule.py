@@ -51,6 +51,8 @@ class Rule(Remembers, Generic[Own]):
         self.options = options
         self.wants_detail = False
         """Asks for the costly features in the next step."""
+        self.wants_rows = False
+        """Asks that the next step is not thinned, since a few more would decide. Each `check` has to ask anew."""
 
     def check(self, step: Step) -> Iterable[Anomaly]:
         raise NotImplementedError

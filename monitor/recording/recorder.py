@@ -14,6 +14,7 @@ from typing import Any
 
 from monitor.config import Features, Settings
 from monitor.config.watcher import ConfigWatcher
+from monitor.diagnosis import Diagnosis
 from monitor.messages import InputError, logger
 from monitor.recording.agreement import Agreement
 from monitor.recording.costs import COSTS
@@ -99,7 +100,8 @@ class Recorder:
                 self._schedule.look_closely_until(responder.step_of_last_incident + STEPS_IN_DETAIL_AFTER_INCIDENT)
             if responder.diagnosis.wants_detail:
                 self._schedule.look_closely_until(self.step)
-            self._keep_to_budget()
+            if self._budget:
+                self._keep_to_budget(self._budget, responder.diagnosis)
         self._decide()
 
     def note_training(self, micro_step: int | None = None, since: float | None = None) -> None:
@@ -268,12 +270,13 @@ class Recorder:
         """The last recorded step, until its cost is known."""
         self._decide()
 
-    def _keep_to_budget(self) -> None:
-        budget, detail, self._unpaid = self._budget, self._unpaid, None
-        if budget is None or detail is None:
-            return
-        budget.add_step(detail, Totals(COSTS.now(), COSTS.spent - COSTS.waited, COSTS.background))
-        self._schedule.plan = budget.plan
+    def _keep_to_budget(self, budget: OverheadBudget, diagnosis: Diagnosis) -> None:
+        detail, self._unpaid = self._unpaid, None
+        if detail:
+            budget.add_step(detail, Totals(COSTS.now(), COSTS.spent - COSTS.waited, COSTS.background))
+            self._schedule.plan = budget.plan
+        if (is_asked := diagnosis.wants_rows) or diagnosis.hint is not None:
+            self._schedule.spare(self.step, for_a_rule=is_asked)
         if budget.plan.stretch > 1:
             self.notice("some feature steps", "overhead_budget makes feature_interval longer.")
         if budget.is_out_of_reach:

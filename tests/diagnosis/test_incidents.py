@@ -1,9 +1,11 @@
 import copy
+import gc
 import io
 import json
 import math
 import random
-import tracemalloc
+import sys
+import types
 import warnings
 
 import numpy as np
@@ -78,6 +80,18 @@ def test_a_matrix_of_rank_one_from_the_start(recording):
     loop = Loop(recording)
     nn.init.constant_(loop.model[2].weight, 0.01)
     assert [(i.rule, i.step, i.name) for i in loop.run(3).monitor.incidents] == [("rank_collapse", 0, "2")]
+
+
+@pytest.mark.parametrize(
+    ("layer", "sr", "has_collapsed"), [(2, 1.05, False), (2, 1.02, True), (0, 1.02, False), (0, 1.01, True)]
+)
+def test_a_first_direction_may_grow_as_under_adam_and_further_in_an_outer_layer(recording, layer, sr, has_collapsed):
+    loop = Loop(recording, {"feature_interval": 1, "rules": {"spike": False, "weight_growth": False}}).run(2)
+    weight = loop.model[layer].weight.data
+    left, values, right = torch.linalg.svd(weight, full_matrices=False)
+    values[0] = values[1:].norm() / math.sqrt(sr**2 - 1)
+    weight.copy_(left * values @ right)
+    assert loop.run(2).found() == [("rank_collapse", 2)] * has_collapsed
 
 
 def test_attention_that_is_saturated_from_the_start(recording):
@@ -239,18 +253,22 @@ def test_the_spike_in_msprobes_own_run_is_traced_to_its_rank(samples):
     assert load_run(samples / "monitor-8.2.1" / "monitor_output").incidents == []
 
 
-@pytest.mark.slow
-def test_the_rules_memory_does_not_grow(recording):
-    loop = Loop(recording, {"format": "api", "feature_interval": 5}).run(300)
-    tracemalloc.start()
-    try:
-        before = (loop.run(300).found(), tracemalloc.get_traced_memory()[0])
-        state = len(json.dumps(loop.monitor.state_dict()))
-        after = (loop.run(600).found(), tracemalloc.get_traced_memory()[0])
-    finally:
-        tracemalloc.stop()
-    assert after[1] - before[1] < 200_000
+def bytes_held_by(root):
+    seen, waiting = {}, [root]
+    while waiting:
+        one = waiting.pop()
+        if id(one) not in seen and not isinstance(one, type | types.ModuleType | types.FunctionType):
+            seen[id(one)] = one
+            waiting += gc.get_referents(one)
+    return sum(map(sys.getsizeof, seen.values()))
+
+
+def test_the_monitors_memory_does_not_grow(recording):
+    loop = Loop(recording, {"format": "api", "feature_interval": 4}).run(220)
+    state, held = len(json.dumps(loop.monitor.state_dict())), bytes_held_by(loop.monitor)
+    assert held > state / 10 and loop.run(200).found() == []
     assert len(json.dumps(loop.monitor.state_dict())) < 1.05 * state
+    assert bytes_held_by(loop.monitor) - held < 20_000
 
 
 @pytest.mark.parametrize("earlier", ["dead_layer", "state_reset", "spike"])

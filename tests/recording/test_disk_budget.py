@@ -124,6 +124,16 @@ def test_a_real_job_keeps_its_incident_and_the_rows_that_remain(recording, tmp_p
         pd.testing.assert_frame_equal(kept, plain.stats(kind, steps=set(kept.step)))
 
 
+def test_with_both_budgets_each_step_is_whole_or_says_why_not(recording, monkeypatch):
+    monkeypatch.setattr("monitor.recording.overhead.LEAST_SHARE", 0.5)
+    Loop(recording, {"disk_budget_gb": 0.0004, "overhead_budget": 1e-9}).run(150).monitor.close()
+    run = load_run(recording.directory)
+    marks = run.stats("scalars", names="thinned")
+    assert size_of(run.path) <= 400_000 and set(marks.value) == {1, 2} and marks.step.is_unique
+    assert sorted([*marks.step, *run.stats("update", names="0.bias").step]) == list(range(150))
+    assert run.incidents == run.diagnose() == []
+
+
 def test_event_files_are_refused():
     with pytest.raises(InputError, match="disk_budget_gb cannot thin event files"):
         TrainerMon({"disk_budget_gb": 1, "format": ["csv", "tensorboard"]})

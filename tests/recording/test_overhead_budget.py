@@ -1,5 +1,6 @@
 """overhead_budget. No result rests on the real clock: costs are made up, or the budget is out of all reach."""
 
+import copy
 import itertools
 import random
 import time
@@ -21,7 +22,7 @@ from monitor.config import load_settings
 from monitor.messages import InputError
 from monitor.recording.costs import COSTS
 from monitor.recording.overhead import LEAST_SHARE, WARM_UP, OverheadBudget, Totals
-from monitor.recording.schedule import Schedule
+from monitor.recording.schedule import SPARE_STEPS, Schedule
 from monitor.records.thinning import is_sampled
 
 NOTHING = {"overhead_budget": 1e-9}
@@ -182,13 +183,38 @@ def test_a_thinned_step_can_be_stopped_and_its_spike_is_found(recording):
     assert {30, 61} <= marked(finish(recording))
 
 
-def test_a_slow_fault_is_one_incident_from_the_full_steps(recording, monkeypatch):
-    monkeypatch.setattr("monitor.recording.overhead.LEAST_SHARE", 0.2)
-    loop = Loop(recording, NOTHING, lambda parameters: torch.optim.Adam(list(parameters)[2:])).run(120)
-    assert loop.found() == [("stale_optimizer", 0)]
+LASTING_FAULTS = {
+    "no_gradient": lambda loop: loop.model[0].register_forward_hook(lambda _module, _args, output: output.detach()),
+    "stale_optimizer": lambda loop: loop.model.set_submodule("2", copy.deepcopy(loop.model[2])),
+    "dead_layer": lambda loop: loop.model[2].bias.data.fill_(-20),
+    "state_reset": lambda loop: loop.optimizer.state.clear(),
+}
+
+
+@pytest.mark.parametrize("rule", LASTING_FAULTS)
+def test_a_fault_that_begins_in_a_thinned_step_is_dated_there_and_thinning_goes_on(recording, rule):
+    loop = Loop(recording, NOTHING).run(20)
+    LASTING_FAULTS[rule](loop)
+    assert loop.run(12).found() == loop.run(30).found() == [(rule, 20)]
     run = finish(recording)
-    assert len(marked(run)) > 60
+    assert 20 in marked(run) and len(marked(run)) > 30
     assert [(one.rule, one.step) for one in run.diagnose()] == loop.found()
+
+
+def test_a_rule_that_never_decides_cannot_spend_the_budget(recording):
+    loop = Loop(recording, NOTHING | {"rules": {"no_gradient": {"patience": 10**6}}})
+    LASTING_FAULTS["no_gradient"](loop)
+    loop.run(100)
+    assert len(marked(finish(recording))) == pytest.approx(100 - WARM_UP - SPARE_STEPS, abs=3)
+
+
+def test_a_weight_that_shrinks_brings_the_features_forward(recording):
+    loop = Loop(recording, {"feature_interval": 1000}).run(10)
+    weight = loop.model[2].weight.data
+    left, values, right = torch.linalg.svd(weight)
+    weight.copy_(left[:, :1] * values[0] @ right[:1] + 0.05 * weight)
+    (incident,) = loop.run(45).monitor.incidents
+    assert (incident.rule, incident.name, incident.found_step) == ("rank_collapse", "2", 51)
 
 
 @pytest.mark.slow

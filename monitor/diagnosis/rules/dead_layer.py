@@ -63,6 +63,7 @@ class DeadLayer(Rule[DeadLayerOptions]):
                 f"{zeros[row]:.1%} of them into zeros. No gradient passes those units."
             )
             yield replace(rows.anomaly(row, "zeros", name, message, "forward"), step=began, advice=_ADVICE)
+        self.wants_rows = self._streaks.is_undecided
 
     def _is_dead(self, step: Step, row: int) -> bool:
         """In a layer that is merely sparse other units fire for each input, and its gradient is dense."""

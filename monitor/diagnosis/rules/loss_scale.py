@@ -9,6 +9,7 @@ from monitor.diagnosis.anomaly import Anomaly
 from monitor.diagnosis.rule import SHOCKS, Options, Rule, Steps
 from monitor.diagnosis.step import Step
 from monitor.diagnosis.tracing import trace_gradients
+from monitor.records.thinning import THINNED
 
 
 class LossScaleOptions(Options):
@@ -31,7 +32,7 @@ class LossScale(Rule[LossScaleOptions]):
         self._settled = False
         self._streak = 0
         self._began: dict[str, int] = {}
-        """The first step of each overflow in the streak."""
+        """The first step of each overflow in the streak. That of a thinned step counts for the next place seen."""
 
     def check(self, step: Step) -> Iterator[Anomaly]:
         scale = step.scalar("loss_scale")
@@ -44,14 +45,17 @@ class LossScale(Rule[LossScaleOptions]):
                 f"{found.message} Steps skipped in a row: {self._streak + 1}. "
                 f"The loss scale is down to {scale:g}, so scaling is not the cause."
             )
-            yield replace(found, step=self._began.get(_place(found)), message=message)
+            yield replace(found, step=self._began.get(_place(found), self._began.get(THINNED)), message=message)
+        else:
+            self.wants_rows = self._settled
 
     def learn(self, step: Step) -> None:
         if step.scalar("loss_scale") is None:
             return
         if step.skipped and (found := trace_gradients(step)):
             self._streak += 1
-            self._began.setdefault(_place(found), step.number)
+            place = THINNED if step.is_thinned else _place(found)
+            self._began.setdefault(place, self._began.pop(THINNED, step.number))
         else:
             self._settled, self._streak, self._began = True, 0, {}
 

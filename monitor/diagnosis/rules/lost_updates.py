@@ -65,6 +65,7 @@ class LostUpdates(Rule[LostUpdatesOptions]):
             )
             found = rows.anomaly(row, "zeros", rows.table.name[row], message, "update", parameters=names(step, slots))
             yield replace(found, step=began, advice=_ADVICE)
+        self.wants_rows = self._streaks.is_undecided
 
     @staticmethod
     def _matters(step: Step) -> Bools:

@@ -62,6 +62,7 @@ class NoGradient(Rule[NoGradientOptions]):
             message = f"Its module runs, but no gradient reaches it.{among(slots)}"
             found = rows.anomaly(row, "norm", rows.table.name[row], message, "backward", parameters=names(step, slots))
             yield recast(Cause, found, step=began, advice=_ADVICE)
+        self.wants_rows = self._streaks.is_undecided
 
 
 def _has_row(step: Step, kind: str) -> Bools:

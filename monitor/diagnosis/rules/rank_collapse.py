@@ -21,6 +21,8 @@ from monitor.records.table import Bools, Floats
 _KIND = "linear_hook"
 _FULL_RANK = 2
 _WIDE = 16
+_RARE = 50
+"""Where samples are further apart than this, a weight that shrinks brings the next one forward."""
 _ADVICE = "Check its initialisation and any regulariser on it; lower the learning rate or warm it up."
 
 
@@ -46,9 +48,15 @@ class RankCollapse(Rule[RankOptions]):
         self._widest, self._sr_when_widest = np.zeros(0), np.zeros(0)
         self._first = np.zeros(0)
         """0 for a matrix that began as zeros, and so begins with few directions."""
+        self._last_look, self._norms = 0, np.zeros(0)
 
     def check(self, step: Step) -> Iterator[Anomaly]:
-        if not step.rows(_KIND):
+        is_sample = bool(step.rows(_KIND))
+        self.wants_detail = not is_sample and self._has_lost_norm(step)
+        if is_sample or self.wants_detail:
+            is_large = step.dense("param_origin", "elements") > _WIDE**2
+            self._last_look, self._norms = step.number, np.where(is_large, step.dense("param_origin", "norm"), np.nan)
+        if not is_sample:
             return
         sr, largest = step.dense(_KIND, "sr"), step.dense(_KIND, "kernel_norm")
         first = padded(self._first, len(sr))
@@ -72,6 +80,12 @@ class RankCollapse(Rule[RankOptions]):
             f"(sr {sr[slot]:.3g}, {past})."
         )
         yield replace(rows.anomaly(row, "sr", rows.table.name[row], message, "update"), step=began, advice=_ADVICE)
+
+    def _has_lost_norm(self, step: Step) -> bool:
+        if not len(self._norms) or step.number - self._last_look < _RARE:
+            return False
+        norms = step.dense("param_origin", "norm")
+        return bool((norms < 0.8 * padded(self._norms, len(norms))).any())
 
     def _has_shrunk(self, step: Step, sr: Floats, rest: Floats) -> Bools:
         """`rest` is the norm of all directions but the first."""

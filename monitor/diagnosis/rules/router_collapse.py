@@ -81,3 +81,4 @@ class RouterCollapse(Rule[RouterOptions]):
             found = rows.anomaly(row, "load", module_of(rows.table.name[row]), message, "forward")
             # The step that first favoured these experts is not in the streak.
             yield replace(found, step=max(min(began, int(self._leaning.since[first])) - 1, 0), advice=_ADVICE)
+        self.wants_rows = self._streaks.is_undecided

@@ -53,3 +53,4 @@ class StaleOptimizer(Rule[StaleOptimizerOptions]):
             began = int(max(self._idle_since[slots].min(), began - 1))
             found = rows.anomaly(row, "norm", rows.table.name[row], message, "update", parameters=names(step, slots))
             yield recast(Cause, found, step=began, advice=_ADVICE, severity="error")
+        self.wants_rows = self._streaks.is_undecided

@@ -20,6 +20,7 @@ _SMALLEST_BETA = 0.8
 class StateReset(Rule[Options]):
     name = "state_reset"
     needs = (("update.new_state", "exp_avg_sq.norm"),)
+    sees_thinned_steps = True
     relapse = 0
     remembers = ("_has_moved", "_second_moments", "_last_step", "_agreement")
 
@@ -30,7 +31,7 @@ class StateReset(Rule[Options]):
         self._first_update = True
 
     def check(self, step: Step) -> Iterator[Anomaly]:
-        if step.skipped:
+        if step.skipped or (step.is_thinned and not step.rows("update")):
             return
         signs = (self._started_anew(step), self._moments_fell(step), self._momentum_vanished(step))
         for kind, op, lost, what in signs:

@@ -50,7 +50,7 @@ class VanishingGradient(Rule[VanishingOptions]):
             return
         self._since = step.number if self._since is None else self._since
         self._ratios = [*self._ratios[1 - patience :], float(ratios[0])] if patience > 1 else [float(ratios[0])]
-        half = len(self._ratios) // 2
+        half, self.wants_rows = len(self._ratios) // 2, len(self._ratios) < patience
         # Behind a layer that starts at zero the gradient is tiny too, but it grows from step to step.
         if len(self._ratios) >= patience and sum(self._ratios[-half:]) <= 1.25 * sum(self._ratios[:half] or [np.inf]):
             row, starved = layers[0], int(np.argmax(np.array(ratios) >= 10 * self.options.ratio))

@@ -30,6 +30,8 @@ class Parameters(Probe):
         super().__init__(context)
         self._before: dict[int, _Before] = {}
         """By the optimizer's number."""
+        self._states: dict[int, int] = {}
+        """By the optimizer's number, how many parameters had a state before its last step."""
 
     def wanted(self) -> bool:
         return self.features.parameters or self.features.updates
@@ -37,7 +39,8 @@ class Parameters(Probe):
     @torch.no_grad()
     def before_update(self, update: Update) -> None:
         self._before.pop(update.number, None)  # from a step that raised
-        if self.recorder.is_thinned:
+        had, self._states[update.number] = self._states.get(update.number, 0), len(update.states)
+        if self.recorder.is_thinned and len(update.states) >= had:  # a lost state shows in this step alone
             return
         context, frame = self.context, self.recorder.frame
         histogram = self.features.parameters and context.wants_histograms()
