@@ -58,7 +58,7 @@ def job(directory, body, port):
 
 def test_each_call_is_judged_once_across_cut_connections_and_a_killed_checker(names, started, tmp_path):
     results = tmp_path / "results"
-    checker = started(CheckerProcess(results, "127.0.0.1:0"))
+    checker = started(CheckerProcess(results, "127.0.0.1:0", "--senders", "2"))
     relay = started(Relay(checker.port(), cut_after=150_000))
     keys = {"port": relay.port, "queue_mb": 0.2, "wait_seconds": PATIENCE}
     ranks = [started(PrecisionDebugger({"task": "run_ut", "run_ut": keys})) for _ in range(2)]
@@ -70,7 +70,7 @@ def test_each_call_is_judged_once_across_cut_connections_and_a_killed_checker(na
             wait_for(lambda: any(rank == 1 for _, rank, *_ in judged(results)))  # while training runs
             relay.target = None
             checker.kill()
-            checker = started(CheckerProcess(results, "127.0.0.1:0"))
+            checker = started(CheckerProcess(results, "127.0.0.1:0", "--senders", "2"))
             relay.target = checker.port()
 
     weights = run(ranks[1], steps=3, after_step=kill_and_restart, rank_id=1)
@@ -106,10 +106,12 @@ run(debugger(wait_seconds={PATIENCE}), steps=3, after_step=load_and_die)
 def test_training_and_its_exit_go_on_when_the_checker_is_dead_or_mute(names, started, tmp_path):
     body = """
 import socket
+from monitor.accuracy.online import outbox
+outbox._LEAST_EXIT_SECONDS = 0.2
 mute = socket.create_server(("127.0.0.1", 0))
 plain = run(None, steps=3)
 for keys in ({"queue_mb": 0.1}, {"port": mute.getsockname()[1]}):
-    print(all(map(torch.equal, plain, run(debugger(wait_seconds=0.5, **keys), steps=3, close=False))))
+    print(all(map(torch.equal, plain, run(debugger(wait_seconds=0.2, **keys), steps=3, close=False))))
 """
     ended = job(tmp_path, body, started(Relay()).port)
     assert (ended.returncode, ended.stdout) == (0, "True\nTrue\n"), ended.stderr
