@@ -67,7 +67,9 @@ def _name(path: Path, where: str, value: Any) -> str:
         raise InputError(f"{path}: the value of {where!r} reads as {value}, not as a name. Put it in quotes.")
     if not isinstance(value, str | int) or not str(value).strip(". "):
         raise InputError(f"{path}: {where!r} needs one name. {_FORM}")
-    return str(value).strip(". ")
+    if ":" in (name := str(value).strip(". ")) and re.search(r"\s", name):
+        raise InputError(f"{path}: {where!r} has {name[:60]!r}, which is no name. Put a plain space after each colon.")
+    return name
 
 
 class Renamer:

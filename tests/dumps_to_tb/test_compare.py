@@ -246,8 +246,13 @@ def test_a_mapping_pairs_other_names(tmp_path):
     mapping = tmp_path / "names.yaml"
     mapping.write_text(f"{own.rsplit('.', 2)[0]}: Torch.sigmoid\n")
     assert first(a, b, "--mapping", mapping) is None
-    for text, message in [("a: [1, 2]", "'a' needs one name"), ("a: 0.10", "in quotes"), ("a: b\n c: d", "line 2")]:
-        mapping.write_text(text)
+    for text, message in [
+        ("a: [1, 2]", "'a' needs one name"),
+        ("a: 0.10", "in quotes"),
+        ("a: b\n c: d", "line 2"),
+        ("TopLayer:\n  a:\N{NO-BREAK SPACE}b", "plain space after each colon"),
+    ]:
+        mapping.write_text(text, encoding="utf-8")
         result = trainermon("compare", a, b, "--mapping", mapping)
         assert result.exit_code == 2 and "names.yaml" in result.stderr and message in result.stderr
 
