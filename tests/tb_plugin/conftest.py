@@ -63,7 +63,8 @@ def write_run():
 
 
 @pytest.fixture(scope="module")
-def browser():
+def window():
+    """One for all tests of a file: opening one takes longer than most of them."""
     chromium = shutil.which("chromium") or shutil.which("chromium-browser")
     if chromium is None:
         missing = pytest.fail if os.environ.get("CI") else pytest.skip
@@ -72,7 +73,8 @@ def browser():
 
     expect.set_options(timeout=PATIENCE_SECONDS * 500)
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=CHROMIUM_FLAGS)
+        browser = playwright.chromium.launch(executable_path=chromium, args=CHROMIUM_FLAGS)
+        yield browser.new_page(viewport={"width": 1400, "height": 900})
 
 
 @pytest.fixture
@@ -81,9 +83,8 @@ def errors():
 
 
 @pytest.fixture
-def page(browser, errors):
+def page(window, errors):
     """Fails the test on an error from our frame, and on any request of ours that leaves TensorBoard."""
-    page = browser.new_page(viewport={"width": 1400, "height": 900})
 
     def on_console(message):
         if message.type == "error" and "trainermon" in message.location["url"]:
@@ -93,9 +94,13 @@ def page(browser, errors):
         if "plugin_entry" in request.frame.url and not request.url.startswith(("http://127.0.0.1:", "data:", "blob:")):
             errors.append(f"requested {request.url}")
 
-    page.on("console", on_console)
-    page.on("request", on_request)
-    page.on("pageerror", lambda error: errors.append(error.stack))
-    yield page
-    page.close()
+    listeners = {"console": on_console, "request": on_request, "pageerror": lambda error: errors.append(error.stack)}
+    for event, listener in listeners.items():
+        window.on(event, listener)
+    yield window
+    for event, listener in listeners.items():
+        window.remove_listener(event, listener)
+    window.unroute_all(behavior="ignoreErrors")
+    window.goto("about:blank")
+    window.mouse.move(0, 0)
     assert errors == []

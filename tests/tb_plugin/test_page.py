@@ -152,27 +152,22 @@ def test_a_finished_run_tells_at_once_of_a_cut_file_and_of_its_restart(page, boa
     expect(tab.verdict).to_contain_text(re.compile("actv_0-999.csv.*started again at step 3"))
 
 
-def test_a_lost_connection_is_told_and_heals(page, board, write_run, errors):
+def test_a_lost_connection_and_slow_reading_are_told_while_they_last(page, board, write_run, errors):
+    """The slow answer is a stand-in; test_chart_routes.py has the server give it."""
     write_run(board.logdir / "offline", {"fc.output": [1, 2, 3]})
     tab = Tab(page, board, "offline", view="heatmap")
     notice = tab.frame.get_by_text("TensorBoard does not answer")
     page.route("**/trainermon/runs?*", lambda route: route.abort())
     expect(notice).to_be_visible()
     expect(tab.heatmap.names).to_have_text(["fc.output"])
-    page.unroute("**/trainermon/runs?*")
-    expect(notice).to_have_count(0)
-    errors[:] = [error for error in errors if "ERR_FAILED" not in error]
-
-
-def test_slow_reading_shows_its_progress(page, board, write_run):
-    """The slow answer is a stand-in; test_routes.py has the server give it."""
-    write_run(board.logdir / "slow", {"fc.output": [1, 2, 3]})
-    tab = Tab(page, board, "slow", view="heatmap")
     progress = {"what": "Reading the run", "done": 1, "total": 4}
     page.route("**/trainermon/run?*", lambda route: route.fulfill(status=202, json=progress))
+    page.unroute("**/trainermon/runs?*")
     expect(tab.frame.get_by_text("Reading the run… 25%")).to_be_visible()
     page.unroute("**/trainermon/run?*")
     expect(tab.frame.get_by_role("progressbar")).to_have_count(0)
+    expect(notice).to_have_count(0)
+    errors[:] = [error for error in errors if "ERR_FAILED" not in error]
 
 
 def test_msprobes_output_under_a_path_prefix(page, samples_board):
