@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
 import mindspore as ms
 
 from monitor.mindspore.graphs import Runtime
 from monitor.mindspore.meter import Sent
-from monitor.mindspore.probe import Probe
-from monitor.recording import first_calls
-from monitor.recording.calls import Site, Visit
+from monitor.recording import first_calls, model_loss
+from monitor.recording.calls import Visit
+from monitor.recording.frame import Scalar
 
 
 class CallStacks(first_calls.CallStacks):
@@ -29,17 +28,11 @@ class ModuleStructure(first_calls.ModuleStructure):
         return "Float" in str(tensor.dtype) and (isinstance(tensor, Sent) or tensor._requires_grad)
 
 
-class ModelLoss(Probe):
-    """A `loss` in the model's output, or an output that is one 0-d number, as a cell with its loss inside returns."""
+class ModelLoss(model_loss.ModelLoss):
+    def loss_in(self, output: Any) -> Any:
+        """A cell with its loss inside returns one 0-d number."""
+        return output if getattr(output, "shape", None) == () else super().loss_in(output)
 
-    part = "the model's own loss"
-
-    def watches(self, site: Site) -> bool:
-        return not site.name
-
-    def leave(self, visit: Visit, output: Any) -> None:
-        loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
-        if loss is None and getattr(output, "shape", None) == ():
-            loss = output
-        if isinstance(loss, ms.Tensor | Sent) and set(loss.shape) <= {1} and "Float" in str(loss.dtype):
-            visit.forward.frame.noticed_scalars["loss"].append(self.meter.scalar(loss))
+    def as_scalar(self, value: Any) -> Scalar | None:
+        is_loss = isinstance(value, ms.Tensor | Sent) and set(value.shape) <= {1} and "Float" in str(value.dtype)
+        return self.context.meter.scalar(value) if is_loss else None
