@@ -1,7 +1,8 @@
-"""The cost of the monitor, with no config, on a small GPT in MindSpore.
+"""The cost of the monitor, with its default config, on a small GPT in MindSpore.
 
 Three copies of one job take steps in turn: a plain one, a second plain one (the noise floor) and a monitored one.
 The monitor is flushed inside each of its turns, so that none of the writer's time falls on another job.
+Features are taken more often than by default, so that a short run has some, and are then weighed as by default.
 """
 
 import argparse
@@ -15,7 +16,7 @@ from mindspore import Tensor, nn, ops
 
 from monitor import TrainerMon
 
-WARM_UP = 3
+WARM_UP, FEATURE_INTERVAL, DEFAULT_INTERVAL, SECONDS = 2, 10, 50, 80
 WIDTH, HEADS, LAYERS, VOCABULARY, BATCH, LENGTH = 256, 4, 2, 1024, 4, 128
 
 
@@ -49,7 +50,8 @@ class Job:
         ends = nn.Embedding(VOCABULARY, WIDTH), nn.LayerNorm((WIDTH,)), nn.Dense(WIDTH, VOCABULARY)
         model = nn.SequentialCell(ends[0], *blocks, *ends[1:]).set_train()
         optimizer = nn.AdamWeightDecay(model.trainable_params(), 1e-4)
-        self.monitor = output_dir and TrainerMon({"output_dir": output_dir}).monitor(model, optimizer)
+        config = {"output_dir": output_dir, "feature_interval": FEATURE_INTERVAL}
+        self.monitor = output_dir and TrainerMon(config).monitor(model, optimizer)
 
         def forward(tokens):
             return ops.cross_entropy(model(tokens[:, :-1]).reshape(-1, VOCABULARY), tokens[:, 1:].reshape(-1))
@@ -77,22 +79,27 @@ class Job:
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=50, help="timed steps; a multiple of 50 weighs features fairly")
+    parser.add_argument("--steps", type=int, help=f"timed steps, at least 9; by default as many as fit in {SECONDS} s")
     parser.add_argument("--jit", action="store_true", help="compile the whole step")
-    options, random = parser.parse_args(), np.random.default_rng(0)
+    options, random, deadline = parser.parse_args(), np.random.default_rng(0), time.perf_counter() + SECONDS
     with tempfile.TemporaryDirectory() as output_dir:
         jobs = Job(options.jit), Job(options.jit), Job(options.jit, output_dir)
-        orders = itertools.cycle(itertools.permutations(jobs))
-        for _ in range(WARM_UP + options.steps):
+        for done, order in enumerate(itertools.cycle(itertools.permutations(jobs))):
+            is_over = done >= WARM_UP + options.steps if options.steps else time.perf_counter() > deadline
+            if is_over and done > FEATURE_INTERVAL:
+                break
             tokens = Tensor(random.integers(VOCABULARY, size=(BATCH, LENGTH + 1), dtype=np.int32))
-            for job in next(orders):
+            for job in order:
                 job.step(tokens)
         jobs[2].monitor.close()
-    plain, again, monitored = (sum(job.seconds[WARM_UP:]) for job in jobs)
-    print(f"{options.steps} steps of {500 * (plain + again) / options.steps:.0f} ms")
+    first, again, monitored = (np.array(job.seconds[WARM_UP:]) for job in jobs)
+    plain, has_features = (first.mean() + again.mean()) / 2, np.arange(WARM_UP, done) % FEATURE_INTERVAL == 0
+    usual, with_features = (monitored[steps].mean() / plain for steps in (~has_features, has_features))
+    print(f"{len(monitored)} steps of {1000 * plain:.0f} ms")
     print(f"first step         {jobs[1].seconds[0]:.1f} s plain, {jobs[2].seconds[0]:.1f} s monitored")
-    print(f"plain / plain      {again / plain:.3f}x")
-    print(f"monitored / plain  {2 * monitored / (plain + again):.3f}x")
+    print(f"plain / plain      {again.mean() / first.mean():.3f}x")
+    print(f"usual step         {usual:.3f}x, and with features {with_features:.3f}x")
+    print(f"monitored / plain  {usual + (with_features - usual) / DEFAULT_INTERVAL:.3f}x")
     print(f"losses identical   {jobs[2].losses == jobs[0].losses}")
 
 
