@@ -20,9 +20,10 @@ from monitor.mindspore.graphs import Groups, Runtime
 from monitor.mindspore.hooks import Hook, catch_up, shield
 from monitor.mindspore.inventory import Weight
 from monitor.mindspore.meter import REAL_TYPES
-from monitor.mindspore.parts import Parts, in_graph_mode
+from monitor.mindspore.parts import Parts
 from monitor.mindspore.probe import Context, Probe
 from monitor.mindspore.probes import PROBES
+from monitor.mindspore.process import in_graph_mode
 from monitor.mindspore.scaling import Scaling
 from monitor.mindspore.stepping import PART, StepTracker
 from monitor.mindspore.wiring import Plan, Wiring

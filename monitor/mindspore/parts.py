@@ -14,10 +14,7 @@ from monitor.messages import InputError, warn
 from monitor.mindspore.graphs import Runtime
 from monitor.mindspore.inventory import Inventory
 from monitor.mindspore.optimizers import Optimizer
-
-
-def in_graph_mode() -> bool:
-    return ms.get_context("mode") == ms.GRAPH_MODE
+from monitor.mindspore.process import in_graph_mode
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""Who this process is in its job. Nothing here issues a collective."""
+"""Who this process is in its job, and its mode. Nothing here issues a collective."""
 
 from __future__ import annotations
 
@@ -21,6 +21,10 @@ from monitor.recording.rendezvous import agree_on_launch
 from monitor.records.description import Process
 
 _launches = itertools.count()
+
+
+def in_graph_mode() -> bool:
+    return ms.get_context("mode") == ms.GRAPH_MODE
 
 
 def is_distributed() -> bool:

@@ -18,8 +18,7 @@ from monitor.messages import InputError, logger
 from monitor.mindspore.arrays import device_target, wait
 from monitor.mindspore.dump.cells import OPTIMIZERS, parameter_names
 from monitor.mindspore.dump.tensors import checksum, elements, measure
-from monitor.mindspore.dump.tracer import in_graph_mode
-from monitor.mindspore.process import is_distributed, own_rank
+from monitor.mindspore.process import in_graph_mode, is_distributed, own_rank
 from monitor.recording.readings import Reading
 
 

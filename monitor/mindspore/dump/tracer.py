@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import mindspore as ms
-
 from monitor.dumping import tracer
 from monitor.dumping.collector import Collector
 from monitor.dumping.stacks import Stacks
@@ -16,10 +14,7 @@ from monitor.mindspore.dump.calls import Calls
 from monitor.mindspore.dump.cells import label_of, parameter_names
 from monitor.mindspore.dump.context import Context
 from monitor.mindspore.dump.tensors import MindSporeTensors
-
-
-def in_graph_mode() -> bool:
-    return ms.get_context("mode") == ms.GRAPH_MODE
+from monitor.mindspore.process import in_graph_mode
 
 
 class Tracer(tracer.Tracer):

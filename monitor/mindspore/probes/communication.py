@@ -128,10 +128,8 @@ class Communication(Probe):
         return after_wait
 
     def _waited(self, handle: Any) -> None:
-        done, self._open = (
-            [one for one in self._open if one[0] is handle],
-            [o for o in self._open if o[0] is not handle],
-        )
+        done = [one for one in self._open if one[0] is handle]
+        self._open = [one for one in self._open if one[0] is not handle]
         for _, origin, name, outputs in done:
             self._read(origin, name, outputs)
 

@@ -15,8 +15,7 @@ from monitor.config.dump_settings import DumpSettings
 from monitor.dumping.collector import Collector
 from monitor.dumping.patches import Patch
 from monitor.messages import logger
-from monitor.mindspore.arrays import dtype_name, wait
-from monitor.mindspore.arrays import executor as executor_of_pynative
+from monitor.mindspore import arrays
 from monitor.mindspore.dump.cells import OPTIMIZERS
 from monitor.mindspore.dump.compiled import TensorHook
 from monitor.mindspore.dump.graph import events, taps
@@ -24,7 +23,7 @@ from monitor.mindspore.dump.graph.cells import GraphCell, graph_cells, reporting
 from monitor.mindspore.dump.graph.entries import GraphEntries
 from monitor.mindspore.dump.graph.kernels import KernelDump
 from monitor.mindspore.dump.tensors import elements
-from monitor.mindspore.dump.tracer import in_graph_mode
+from monitor.mindspore.process import in_graph_mode
 from monitor.recording.exits import close_at_exit
 
 _SAVING = ("save", "save_grad", "saved")
@@ -120,7 +119,7 @@ class Graphs:
             found = find_graph(executor, top, *args, **kwargs)
             if entries := self._entries:
                 entries.settle()
-                if executor_of_pynative.requires_grad() and not self._hooks:
+                if arrays.executor.requires_grad() and not self._hooks:
                     self._hook_parameters()
                 if isinstance(executor, _JitExecutor):
                     top = executor.fn if executor.obj is None else executor.obj
@@ -141,9 +140,9 @@ class Graphs:
 
     def _on_gradient(self, subject: int, name: str, gradient: Any) -> None:
         if entries := self._entries:
-            wait()
+            arrays.wait()
             try:
-                outline = ("tensor", dtype_name(gradient), gradient.shape)
+                outline = ("tensor", arrays.dtype_name(gradient), gradient.shape)
                 entries.hear(events.Event(events.Site("parameter", subject, outline, (name,)), 0, [elements(gradient)]))
             except Exception as error:
                 entries.collector.output.fail(error)
