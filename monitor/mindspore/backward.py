@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 from monitor.mindspore.arrays import executor
 from monitor.mindspore.graphs import Runtime
@@ -12,6 +14,27 @@ from monitor.recording.recorder import Recorder
 
 def in_backward() -> bool:
     return executor.get_current_autodiff_engine_id() != -1
+
+
+class AfterBackward:
+    """Puts calls off until the running backward ends, so that its operators are waited for once and not for each."""
+
+    def __init__(self, callback: Callable[..., None]) -> None:
+        self._callback = callback
+        self._engine = -1
+        self._calls: list[tuple[Any, ...]] = []
+
+    def add(self, *args: Any) -> None:
+        engine = executor.get_current_autodiff_engine_id()
+        if engine != self._engine or not self._calls:  # backwards nest, and one that raises never ends
+            self._engine, self._calls = engine, []
+            executor.queue_backward_final_callback(partial(self._run, self._calls))
+        self._calls.append(args)
+
+    def _run(self, calls: list[tuple[Any, ...]]) -> None:
+        waiting, calls[:] = calls[:], []
+        for args in waiting:
+            self._callback(*args)
 
 
 class Backward:

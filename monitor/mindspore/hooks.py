@@ -177,8 +177,8 @@ class WrappedConstruct:
         def call() -> Any:
             """`jit` compiles whatever the cell has under that name, and would find us again."""
             outermost = vars(cell).get("construct")
-            self._put(cell, self._own)
             try:
+                self._put(cell, self._own)
                 return inner(*args, **kwargs)
             finally:
                 self._put(cell, outermost)

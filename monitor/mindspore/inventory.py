@@ -27,6 +27,10 @@ class Weight:
     site: Site
     shape: tuple[int, ...]
 
+    @property
+    def key(self) -> tuple[int, str]:
+        return self.origin.vpp_stage, self.name
+
 
 def _unwrap(cell: nn.Cell) -> nn.Cell:
     if isinstance(cell, nn.TrainOneStepCell):

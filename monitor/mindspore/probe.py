@@ -37,6 +37,11 @@ class Context(BaseContext):
         super().__init__(backward.recorder, selection)
         self.backward, self.inventory, self.on_host = backward, inventory, on_host
         self.meter = Meter(self.recorder.settings.eps, self._unreadable)
+        self._chosen = {weight for weight in inventory.weights if weight.key in selection.parameters}
+
+    def chosen(self, update: Update) -> list[Weight]:
+        """Those of its weights that the config has rows for. The others are watched only for their stable rank."""
+        return [weight for weight in update.weights if weight in self._chosen]
 
     def read(self, origin: Origin, name: str, value: Any, scale: float = 1.0, histogram: bool = False) -> Row | None:
         """The row's `detail` holds the bin counts, where a histogram is asked for."""

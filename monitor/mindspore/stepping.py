@@ -21,6 +21,7 @@ from monitor.recording.responder import Action, TrainingStopped
 from monitor.records.incidents import Incident
 
 PART = "optimizer steps"
+_KINDS_BEFORE_UPDATE = ("param_origin", "histogram_param_origin", "other")
 
 
 class StepTracker:
@@ -140,6 +141,9 @@ class StepTracker:
         if optimizer in self._stepped:
             self._close(late=True)
         self._recorder.note_training()
+        if optimizer in self._open or (self._open and optimizer is None):  # its call raised, and this is the next try
+            for kind in _KINDS_BEFORE_UPDATE:
+                self._recorder.frame.rows.pop(kind, None)
         self._backward.running &= optimizer is None
         first = not self._stepped
         watched = self.watched[optimizer]

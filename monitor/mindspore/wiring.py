@@ -13,6 +13,7 @@ from typing import Any, Protocol
 from mindspore import nn
 
 from monitor.config.selection import select
+from monitor.mindspore.backward import AfterBackward
 from monitor.mindspore.compiled_hooks import CompiledHooks
 from monitor.mindspore.forward import Modes
 from monitor.mindspore.graphs import Groups, Port, Runtime
@@ -79,7 +80,7 @@ class Plan:
         seen = selection.activations if settings.stack_info else reported
         seen = seen | (selection.attention if features.layer_features else set())
         matrices = selection.matrices if features.layer_features else set()
-        chosen = tuple(w for w in inventory.weights if (w.origin.vpp_stage, w.name) in selection.parameters)
+        chosen = tuple(w for w in inventory.weights if w.key in selection.parameters)
         wanted = set(chosen)
         return cls(
             inventory,
@@ -109,14 +110,13 @@ class Wiring:
         self._compiled = CompiledHooks(plan.eps, listener.on_host)
         self._ports: list[Port] = []
         self._handles: list[Any] = []
-        self._unhooked = list(plan.hooked_weights)
-        self._models = {id(site.module) for site in plan.sites if not site.name}
+        self._unhooked = list(enumerate(plan.hooked_weights))
         self._model_of_stage = {site.vpp_stage: site.module for site in plan.sites if not site.name}
         self._listed = {id(cell) for site in plan.inventory.sites for cell in _listed_in(site.module)}
         self.unreported: list[str] = []
         """The cells that no graph can report."""
         self._optimizers = {id(optimizer.cell) for optimizer in optimizers}
-        self._arrive = self._shield(listener.arrive, "gradients")
+        self._arrivals = AfterBackward(self._shield(listener.arrive, "gradients"))
         self._port(listener.hear_gradient, "activations")
         Runtime.gradient_ports.add(self._ports[0])
         for site in plan.sites:
@@ -133,13 +133,13 @@ class Wiring:
     def hook_weights(self) -> None:
         """Only a parameter that needs a gradient can be hooked, so the frozen ones are looked at again later."""
         waiting, self._unhooked = self._unhooked, []
-        for weight in waiting:
+        for place, weight in waiting:
             if weight.parameter.requires_grad:
                 port = self._port(partial(self._hear_weight, weight), "gradients")
-                eager = weakly(self._on_weight, self.plan.hooked_weights.index(weight))
+                eager = weakly(self._on_weight, place)
                 self._handles.append(hook_gradient(weight.parameter, eager, self._compiled.for_gradient(port)))
             else:
-                self._unhooked.append(weight)
+                self._unhooked.append((place, weight))
 
     def remove(self) -> None:
         """Compiled graphs keep their reports, which nobody hears."""
@@ -197,7 +197,7 @@ class Wiring:
 
     def _on_weight(self, place: int, gradient: Any) -> None:
         if self._listener.recorder.active:
-            self._arrive(self.plan.hooked_weights[place], gradient)
+            self._arrivals.add(self.plan.hooked_weights[place], gradient)
 
     def _hear_weight(self, weight: Weight, groups: Groups, _token: int) -> None:
         for gradient in groups[0]:
@@ -227,7 +227,8 @@ class Wiring:
 
     def _hook_trainer(self, trainer: nn.TrainOneStepCell) -> None:
         listener, network = self._listener, trainer._cells.get("network")
-        if network is None or not any(id(cell) in self._models for _, cell in network.cells_and_names()):
+        models = set(map(id, self._model_of_stage.values()))
+        if network is None or not any(id(cell) in models for _, cell in network.cells_and_names()):
             return
         if self._optimizers and id(trainer._cells.get("optimizer")) not in self._optimizers:
             return

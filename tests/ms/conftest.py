@@ -7,13 +7,24 @@ import pytest
 collect_ignore_glob = [] if importlib.util.find_spec("mindspore") else ["*"]
 
 
-@pytest.fixture(autouse=True)
-def outside_a_gradient():
-    """After an exception inside `value_and_grad`, MindSpore's optimizers silently update nothing until this is done."""
-    yield
-    from mindspore.graph.api import _pynative_executor
+def pytest_collection_modifyitems(items):
+    def has_one_thread(item):
+        is_on_device = hasattr(item, "callspec") and item.callspec.params.get("path") == "device"
+        return is_on_device or "one_thread" in item.fixturenames
 
-    _pynative_executor.set_grad_flag(False)
+    if not collect_ignore_glob:
+        items.sort(key=has_one_thread)
+
+
+@pytest.fixture
+def one_thread():
+    """Handing tiny operators from thread to thread costs several times their work.
+
+    This cannot be undone, so such tests come last. The others show that we wait for operators that run behind Python.
+    """
+    from mindspore._c_expression import disable_multi_thread
+
+    disable_multi_thread()
 
 
 @pytest.fixture
@@ -29,3 +40,12 @@ def device(monkeypatch):
 def path(request):
     if request.param == "device":
         request.getfixturevalue("device")
+        request.getfixturevalue("one_thread")
+
+
+@pytest.fixture(autouse=True)
+def outside_a_gradient():
+    yield
+    from support.ms_jobs import recover
+
+    recover()

@@ -134,12 +134,23 @@ class WithBprop(nn.Cell):
         return (gradient * 3,)
 
 
+class Drop(nn.Cell):
+    """Not `nn.Dropout`: with the same seed, its masks on the CPU differ between runs from about the sixth call on."""
+
+    def __init__(self):
+        super().__init__()
+        self.draw = ops.UniformReal(seed=1)
+
+    def construct(self, x):
+        return x * (self.draw(x.shape) > 0.1)
+
+
 class Awkward(nn.Cell):
     """Keyword arguments, a shared block under recompute, tied weights, dropout, half precision and empty tensors."""
 
     def __init__(self):
         super().__init__()
-        self.stem, self.block, self.odd, self.own = nn.Dense(8, 8), ms_jobs.Block(dropout=0.1), Odd(), WithBprop()
+        self.stem, self.block, self.odd, self.own = nn.Dense(8, 8), ms_jobs.Block(drop=Drop()), Odd(), WithBprop()
         self.head = nn.Dense(8, 8).to_float(ms.float16)
         self.head.weight = self.stem.weight
         self.block.norm.recompute()
@@ -156,7 +167,6 @@ class Awkward(nn.Cell):
 def test_training_is_bit_identical(recording, compiled):
     def train(is_monitored):
         ms.set_seed(0)
-        ms.manual_seed(0)
         net = seeded(Awkward())
         opt = nn.SGD(net.trainable_params(), 0.001, 0.9)
         if is_monitored:
@@ -167,12 +177,7 @@ def test_training_is_bit_identical(recording, compiled):
         assert np.isfinite(losses).all()
         return b"".join(np.asarray(values).tobytes() for values in (*losses, *weights(net).values()))
 
-    # Two plain runs of this model in PyNative mode can differ, so the monitored one has to be a result that they give.
-    plain, monitored = set(), set()
-    while plain.isdisjoint(monitored):
-        assert len(recording.monitors) < (1 if compiled else 10)
-        plain.add(train(False))
-        monitored.add(train(True))
+    assert train(True) == train(False)
     run = recording.finish(gaps=3 * compiled)
     gradients = run.stats("actv_grad").query("step == 2")
     assert gradients[gradients.name == "block.q.output"].call.tolist() == [1, 0]

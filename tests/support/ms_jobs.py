@@ -3,8 +3,15 @@
 import mindspore as ms
 import numpy as np
 from mindspore import Tensor, nn, ops
+from mindspore.graph.api import _pynative_executor
 
 from support import oracle
+
+
+def recover():
+    """After an exception in a gradient's forward, MindSpore takes all that follows for a part of that forward."""
+    if _pynative_executor.grad_flag():
+        _pynative_executor.clear_res()
 
 
 def seeded(cell, seed=0):
@@ -106,11 +113,11 @@ class ScaledOnCpu(nn.TrainOneStepWithLossScaleCell):
 class Block(nn.Cell):
     """Uses its input several times, so that the order of the backward's sums shows in the bits."""
 
-    def __init__(self, width=8, heads=2, dropout=0.0):
+    def __init__(self, width=8, heads=2, drop=None):
         super().__init__()
         self.heads = heads
         self.q, self.k, self.v, self.out = (nn.Dense(width, width) for _ in range(4))
-        self.norm, self.drop = nn.LayerNorm((width,)), nn.Dropout(p=dropout)
+        self.norm, self.drop = nn.LayerNorm((width,)), drop or nn.Identity()
 
     def split(self, x):
         return x.reshape(x.shape[0], x.shape[1], self.heads, -1).swapaxes(1, 2)

@@ -2,6 +2,7 @@
 
 An optimizer of MindSpore is handed gradients that may have been clipped. So in one process the step's gradient is the
 sum of what the backwards gave, and among ranks it is what a `DistributedGradReducer` returned, where there is one.
+A loop may also throw a backward's gradients away. Then only what the optimizer gets is true.
 """
 
 from __future__ import annotations
@@ -34,6 +35,7 @@ class _Track:
     """One weight's gradient in this step."""
 
     first: Row
+    latest: Reading
     total: Any
     """As `Meter.floats`, with the loss scale in it. None where a graph has sent only summaries."""
     scale: float
@@ -46,27 +48,36 @@ def _numbers(reading: Reading) -> Any:
     return np.ma.getdata(reading.source.result())[reading.row] if reading.source.ready() else np.zeros(len(TENSOR_OPS))
 
 
+def _is_multiple(one: Reading, other: Reading) -> bool:
+    """Going by the extremes and the mean."""
+    with np.errstate(all="ignore"):
+        shapes = [numbers[1:4] / numbers[0] for numbers in map(_numbers, (one, other))]
+    return np.allclose(shapes[0], shapes[1], 1e-4 if other.dtype == "Float32" else 3e-2, 1e-6)
+
+
 class Gradients(Probe):
     part = "gradients"
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._chosen = {
-            w for w in context.inventory.weights if (w.origin.vpp_stage, w.name) in context.selection.parameters
-        }
         self._tracks: dict[Weight, _Track] = {}
         self._readings: list[Reading] = []
         self._reductions: list[list[Row | None]] = []
         self._local: dict[Weight, Row] = {}
         self._reduced: dict[Weight, Row] = {}
-        self._divisor = 1.0
-        """What the loop itself divides the backwards' sum by."""
+        self._own_scale, self._divides = 1.0, False
+        """The loop's own loss scale, and whether it took the mean, when that could last be seen."""
         self._takes_mean: bool | None = None
         """Settled by the first step with several backwards, so that the scale of a run never jumps."""
         self._has_warned = False
 
     def wanted(self) -> bool:
         return self.features.gradients
+
+    @property
+    def _divisor(self) -> float:
+        """What the loop itself divides the backwards' sum by."""
+        return self._own_scale * (max(self.context.backward.count, 1) if self._divides else 1)
 
     def has_overflowed(self) -> bool:
         return any(_numbers(reading)[_COUNTS].any() for reading in self._readings)
@@ -80,8 +91,9 @@ class Gradients(Probe):
             return
         self._readings.append(row.reading)
         if track is None:
-            track = self._tracks[weight] = _Track(row, self._keep(gradient), backward.scale, -1)
+            track = self._tracks[weight] = _Track(row, row.reading, self._keep(gradient), backward.scale, -1)
         else:
+            track.latest = row.reading
             self._add(track, gradient)
         if not self.features.gradients_by_micro_step:
             return
@@ -100,17 +112,15 @@ class Gradients(Probe):
         self._reductions.append([self.context.read(Origin(0), "", output, 1.0, histogram) for output in outputs])
 
     def gradients_ready(self, update: Update) -> None:
-        weights = [weight for weight in update.weights if weight in self._chosen]
         is_alone = not self.recorder.is_distributed
-        if is_alone:
-            self._find_divisor(update)
+        is_sum = self._compare_with_given(update) if is_alone else update.optimizer is None
         from_reducer = {} if is_alone else self._from_reducer(update)
         scale, histogram = update.optimizer.loss_scale if update.optimizer else 1.0, self.context.wants_histograms()
-        for weight in weights:
+        for weight in self.context.chosen(update):
             track, row = self._tracks.get(weight), from_reducer.get(weight)
             if track and not self.features.gradients_by_micro_step:
                 self._local[weight] = self._sum(track, 1.0, False) or track.first._replace(reading=Reading(UNKNOWN))
-            if track and (is_alone or update.optimizer is None):
+            if track and is_sum:
                 row = self._sum(track, self._divisor, histogram)
             if row is None and weight in update.gradients:
                 row = self.context.read(weight.origin, weight.name, update.gradients[weight], scale, histogram)
@@ -173,35 +183,41 @@ class Gradients(Probe):
         found = {weight: rows[place] for weight in update.weights if (place := update.place_of(weight)) is not None}
         return {weight: row._replace(origin=weight.origin, name=weight.name) for weight, row in found.items() if row}
 
-    def _find_divisor(self, update: Update) -> None:
-        """A mean over micro-batches, or a loss scale of the loop's own, leaves an exact ratio. Clipping does not."""
+    def _compare_with_given(self, update: Update) -> bool:
+        """Learns what the loop divides by. False if it has thrown some of the step's gradients away."""
         backward = self.context.backward
         is_known = backward.usual_count == backward.count and self._divisor == 1
         if update.optimizer is None or (is_known and (backward.count == 1 or not self.context.on_host)):
-            return
-        if (found := self._ratio_to_given(update, update.optimizer.loss_scale)) is None:
-            return
-        ratio, tolerance = found
-        for mean in (backward.count, 1) if 0.5 < ratio < math.inf else ():
-            scale = 2.0 ** round(math.log2(ratio / max(mean, 1)))
-            if (scale == 1 or scale >= _LEAST_LOSS_SCALE) and abs(ratio / (mean * scale or 1) - 1) < tolerance:
-                self._divisor = self._settle_mean(mean) if scale == 1 else mean * scale
-                self._warn_of_scale(scale)
-                return
-        self._settle_mean(1)
-
-    def _ratio_to_given(self, update: Update, loss_scale: float) -> tuple[float, float] | None:
-        """Of our sum to what the optimizer gets, with its precision, for the first gradient that is not zero."""
-        for weight in (weight for weight in self._tracks if weight in update.gradients):
-            own = self._sum(self._tracks[weight], 1.0, False)
-            given = self.meter.measure(update.gradients[weight], loss_scale)
+            return True
+        for weight in sorted(self._tracks, key=lambda weight: math.prod(weight.shape) == 1):
+            track, gradient = self._tracks[weight], update.gradients.get(weight)
+            if gradient is None:
+                continue
+            own, given = self._sum(track, 1.0, False), self.meter.measure(gradient, update.optimizer.loss_scale)
             if not Runtime.thread.is_in_graph:
                 self.meter.send()
             if not (own and given and (norm := _numbers(given)[0]) < math.inf):
                 break
             if norm > 0:
-                return float(_numbers(own.reading)[0] / norm), 1e-5 if given.dtype == "Float32" else 1e-3
-        return None
+                is_suspect = backward.count > (backward.usual_count or math.inf) or _is_multiple(track.latest, given)
+                if backward.count > 1 and is_suspect and not _is_multiple(own.reading, given):
+                    return False
+                self._learn(float(_numbers(own.reading)[0] / norm), 1e-5 if given.dtype == "Float32" else 1e-3)
+                break
+        return True
+
+    def _learn(self, ratio: float, tolerance: float) -> None:
+        """A mean over micro-batches, or a loss scale of the loop's own, leaves an exact ratio. Clipping does not."""
+        count = max(self.context.backward.count, 1)
+        for mean in (count, 1) if 0.5 < ratio < math.inf else ():
+            scale = 2.0 ** round(math.log2(ratio / mean))
+            if (scale == 1 or scale >= _LEAST_LOSS_SCALE) and abs(ratio / (mean * scale) - 1) < tolerance:
+                self._own_scale = scale
+                if count > 1:
+                    self._divides = (self._settle_mean(mean) if scale == 1 else mean) > 1
+                self._warn_of_scale(scale)
+                return
+        self._settle_mean(1)
 
     def _settle_mean(self, mean: int) -> int:
         """A clipped mean looks just like a clipped sum, so a run that starts clipped keeps to the sum."""

@@ -13,8 +13,7 @@ from monitor.recording.readings import Row
 
 class _OfState(Probe):
     def chosen(self, update: Update) -> list[Weight]:
-        names = () if self.recorder.is_thinned else self.context.selection.parameters
-        return [weight for weight in update.weights if (weight.origin.vpp_stage, weight.name) in names]
+        return [] if self.recorder.is_thinned else self.context.chosen(update)
 
 
 class OptimizerState(_OfState):

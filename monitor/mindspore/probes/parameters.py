@@ -19,8 +19,6 @@ class Parameters(Probe):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        chosen = context.selection.parameters
-        self._chosen = {w for w in context.inventory.weights if (w.origin.vpp_stage, w.name) in chosen}
         self._before: dict[Weight, tuple[Row, Any]] = {}
 
     def wanted(self) -> bool:
@@ -30,7 +28,7 @@ class Parameters(Probe):
         if self.recorder.is_thinned:
             return
         histogram = self.features.parameters and self.context.wants_histograms()
-        rows = self.context.read_each(self._weights(update), update.values, histogram)
+        rows = self.context.read_each(self.context.chosen(update), update.values, histogram)
         if self.features.parameters:
             add_rows(self.recorder.frame, "param_origin", rows.values())
         if self.features.updates:
@@ -38,7 +36,7 @@ class Parameters(Probe):
 
     def after_update(self, update: Update) -> None:
         if self.features.parameters:
-            rows = self.context.read_each(self._weights(update), update.values)
+            rows = self.context.read_each(self.context.chosen(update), update.values)
             add_rows(self.recorder.frame, "param_updated", rows.values())
         before, self._before = self._before, {}
         for weight, ((origin, name, old, _), earlier) in before.items():
@@ -56,9 +54,6 @@ class Parameters(Probe):
                 detail = UpdateDetail(old, math.prod(old.shape) / now.size if now.size else 1.0, rate, number, False)
                 reading = Reading(change.source, change.row, old.shape, old.dtype)
                 self.recorder.frame.rows["update"].append(Row(origin, name, reading, detail))
-
-    def _weights(self, update: Update) -> list[Weight]:
-        return [weight for weight in update.weights if weight in self._chosen]
 
     def _sample(self, update: Update, weight: Weight) -> Any:
         return update.samples[weight].elements if update.samples else self.meter.sample(update.values[weight])
