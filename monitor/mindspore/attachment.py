@@ -119,6 +119,10 @@ class Attachment(BaseAttachment):
         if self._courier:
             self._courier.shutdown(wait=threading.current_thread() is self._thread)
 
+    def follows(self, site: Site) -> bool:
+        """In a step that is not recorded, the model's own call is enough to count it."""
+        return not site.name or (self.recorder.active and not (self._forward and self._forward.passes_over(site)))
+
     def enter(self, site: Site, args: Any, kwargs: Any) -> None:
         if not site.name and self._wiring:
             self._wiring.hook_weights()

@@ -74,12 +74,17 @@ class ForwardTracker:
             self._listeners[site] = [probe for probe in probes if probe.watches_every_step], probes
         self._arrive = shield(context.backward.reach, partial(self._recorder.fail, "gradients"), context.on_host)
 
+    def passes_over(self, site: Site) -> bool:
+        """A thinned step has no rows for most inner calls, and need not wait for their operators."""
+        is_inner = bool(self._stack) and self._stack[0][0] is not site
+        return is_inner and self._recorder.is_thinned and self._first not in (None, site)
+
     def enter(self, site: Site, args: Any, kwargs: Any) -> None:
         if in_backward():
             self._recompute(site, "input", (args, kwargs))
             return
         self.replay_reports()
-        if self._stack and self._stack[0][0] is site and not site.name:
+        if self._stack and self._stack[0][0] is site:
             self.unwind()
         if self._stack or executor.requires_grad() or (executor.grad_flag() and recomputed_block()):
             self._enter(site, args, kwargs)

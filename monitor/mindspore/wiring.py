@@ -45,6 +45,7 @@ class Listener(Protocol):
     scaling: Scaling
     on_host: bool
 
+    def follows(self, site: Site) -> bool: ...
     def enter(self, site: Site, args: Any, kwargs: Any) -> None: ...
     def leave(self, site: Site, output: Any) -> None: ...
     def arrive(self, weight: Weight, gradient: Any) -> None: ...
@@ -181,16 +182,15 @@ class Wiring:
             elif id(site.module) in self._listed:
                 self.unreported.append(site.name)
 
-        recorder = listener.recorder
         on_enter, on_leave = (self._shield(hook, "module calls") for hook in (listener.enter, listener.leave))
 
-        # A shallow copy shares the hooks. In a step that is not recorded, the model's own call is enough to count it.
+        # A shallow copy shares the hooks.
         def enter(cell: nn.Cell, args: Any, kwargs: Any) -> None:
-            if cell is site.module and (recorder.active or not site.name):
+            if cell is site.module and listener.follows(site):
                 on_enter(site, args, kwargs)
 
         def leave(cell: nn.Cell, output: Any) -> None:
-            if cell is site.module and (recorder.active or not site.name):
+            if cell is site.module and listener.follows(site):
                 on_leave(site, output)
 
         self._handles.append(CellHooks(site.module, enter, leave, compiled))
