@@ -23,11 +23,8 @@ test:
 test-pytorch: .venv/.dev
 	$(PYTEST) $(BIN)/pytest -n $(WORKERS) --dist loadfile
 
-# A process for each part: in one process, the dump's tests make later ones fail.
 test-mindspore: $(MINDSPORE)/.ready
-	status=0; for part in tests/ms/dumping tests/ms/test_*.py; do \
-		$(PYTEST) $(MINDSPORE)/bin/pytest -q $$part || status=1; \
-	done; exit $$status
+	$(PYTEST) $(MINDSPORE)/bin/pytest -q tests/ms
 
 quick: .venv/.dev
 	$(PYTEST) $(BIN)/pytest -q -n $(WORKERS) --dist loadfile -m "not slow"

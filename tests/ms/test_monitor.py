@@ -176,7 +176,7 @@ def test_clipping_a_mean_never_changes_the_scale_within_a_run(recording, caplog,
     assert ("3 times the mean" in caplog.text) == stays_sum
 
 
-def test_on_a_device_the_host_waits_only_when_the_step_ends(device, monkeypatch):
+def test_on_a_device_the_host_waits_only_when_the_step_ends(device, one_thread, monkeypatch):
     monkeypatch.setattr(Runtime, "was_compiled", False)
     net, (batch,), waits = seeded(nn.Dense(6, 3)), batches(1), []
     opt, read = nn.Momentum(net.trainable_params(), 0.1, 0.9), Tensor.asnumpy

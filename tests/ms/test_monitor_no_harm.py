@@ -70,7 +70,7 @@ def test_an_error_of_the_users_operators_still_reaches_them(recording):
     assert recording.finish().stats("update").norm.tolist()[-1] > 0
 
 
-def test_no_activation_outlives_its_step_and_memory_does_not_grow():
+def test_no_activation_outlives_its_step_and_memory_does_not_grow(one_thread):
     (net, opt), (batch,), outputs = job(), batches(1), []
     net.act.register_forward_hook(lambda _, __, output: outputs.append(weakref.ref(output)))
     counts, step = [], stepper(net, opt)

@@ -1,16 +1,10 @@
-import mindspore as ms
 import pytest
 
 from benchmarks.zoo.answers import is_right
 from benchmarks.zoo.on_mindspore import FAULTS, HEALTHY, run
 
 
-@pytest.fixture(scope="module", autouse=True)
-def one_thread():
-    """Handing tiny operators from thread to thread costs several times their work. This cannot be undone."""
-    ms._c_expression.disable_multi_thread()
-
-
+@pytest.mark.usefixtures("one_thread")
 @pytest.mark.parametrize("scenario", FAULTS | HEALTHY)
 def test_a_fault_is_one_incident_in_the_right_place_and_a_healthy_run_has_none(recording, scenario):
     answer, incidents = run(scenario, 1, {"output_dir": recording.directory})
