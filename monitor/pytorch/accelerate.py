@@ -14,6 +14,13 @@ from monitor.pytorch.stacks import is_a
 
 def find_scaler(optimizers: Sequence[Any]) -> GradScaler | None:
     """For optimizers as they were before `prepare` or as it returned them, and also before it has run."""
+    try:
+        return _search(optimizers)
+    except AttributeError:  # a release that keeps these elsewhere; the scaler is then noticed at its first step
+        return None
+
+
+def _search(optimizers: Sequence[Any]) -> GradScaler | None:
     prepared = [one for one in optimizers if is_a(one, "AcceleratedOptimizer")]
     accelerators = [] if prepared or not optimizers else _accelerators()
     own = set(map(id, optimizers))

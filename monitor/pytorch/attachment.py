@@ -14,9 +14,10 @@ from monitor.pytorch.forward import ForwardTracker
 from monitor.pytorch.hooks import shield
 from monitor.pytorch.measure import fetch_scalar
 from monitor.pytorch.parts import Parts
-from monitor.pytorch.private import MODULE_CALLS, disable_dynamo, why_off
+from monitor.pytorch.private import COLLECTIVES, JOINT_RUN, MODULE_CALLS, disable_dynamo, why_off
 from monitor.pytorch.probe import Context
 from monitor.pytorch.probes import PROBES
+from monitor.pytorch.process import is_distributed
 from monitor.pytorch.stacks.pipelining import PipelineWatch
 from monitor.pytorch.stepping import PART, StepTracker
 from monitor.recording.attachment import NOT_A_NUMBER, BaseAttachment, is_number
@@ -35,6 +36,8 @@ class Attachment(BaseAttachment):
         self._steps = StepTracker(recorder, parts.optimizers, self._rebuild, self._between_steps)
         if parts.scaler:
             self._steps.watch_scaler(parts.scaler)
+        for part in (JOINT_RUN, COLLECTIVES) if is_distributed() else ():
+            self._can_have(part)
         self._rebuild()
 
     @disable_dynamo
@@ -96,15 +99,21 @@ class Attachment(BaseAttachment):
             context.backward.attached = False
             context.meter.send()
             for probe in context.probes:
-                probe.detach()
+                shield(probe.detach, partial(self.recorder.fail, probe.part))()
 
     def _add_probes(self) -> None:
         recorder = self.recorder
+        if reason := self._parts.inventory.why_no_weights:
+            recorder.notice("parameters, their gradients and their state", reason)
         selection = select(recorder.settings, self._parts.inventory.modules)
         context = self._context = Context(recorder, self._parts.inventory, selection, self._main_grad)
-        for probe in (make(context) for make in PROBES):
-            if probe.wanted() and probe.part not in recorder.switched_off and self._can_have(probe.part):
-                context.add(probe)
+        for make in PROBES:
+            try:
+                probe = make(context)
+                if probe.wanted() and probe.part not in recorder.switched_off and self._can_have(probe.part):
+                    context.add(probe)
+            except Exception as error:
+                recorder.fail(make.part, error)
         whole = [w for w in context.weights if not w.home or w.home.is_whole or not w.parameter.requires_grad]
         recorder.has_every_gradient = len(whole) == len(self._parts.inventory.weights)
         self._steps.use(context)

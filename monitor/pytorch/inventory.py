@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from monitor.pytorch.stacks import Home, Homes, is_a
+from monitor.pytorch.private import lacks
+from monitor.pytorch.stacks import Home, Homes, find_homes, is_a
 from monitor.recording.calls import Site
 from monitor.recording.readings import Origin
 from monitor.records.description import ModuleInfo, Shard
@@ -74,6 +76,17 @@ class Inventory:
             for site in self._walk(model, stage, ""):
                 self._add(site, homes)
         self._members = self._list_members()
+        self.why_no_weights: str | None = None
+
+    @classmethod
+    def with_homes(cls, models: Sequence[nn.Module], optimizers: Sequence[Any]) -> Inventory:
+        """Without weights where a stack's layout is not the one we know, since a part would pass for the whole."""
+        try:
+            return cls(models, find_homes(models, optimizers))
+        except AttributeError as error:
+            inventory = cls(models)
+            inventory.weights, inventory.why_no_weights = [], lacks(f"{type(error.obj).__name__}.{error.name}")
+            return inventory
 
     def is_outdated(self) -> bool:
         """Whether a module or parameter was added, replaced or removed since the last call."""
@@ -86,7 +99,9 @@ class Inventory:
 
     @property
     def device(self) -> torch.device:
-        return self.weights[0].parameter.device if self.weights else torch.device("cpu")
+        if self.weights:
+            return self.weights[0].parameter.device
+        return next((one.device for model in self.models for one in model.parameters()), torch.device("cpu"))
 
     def full_name(self, vpp_stage: int, name: str) -> str:
         """As in a dump, which has no column for the stage."""

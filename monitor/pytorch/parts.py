@@ -16,7 +16,8 @@ from monitor.config import Settings
 from monitor.messages import InputError, warn
 from monitor.pytorch.accelerate import find_scaler
 from monitor.pytorch.inventory import Inventory
-from monitor.pytorch.stacks import StackOptimizer, engine_optimizers, find_homes, is_a, own_optimizer
+from monitor.pytorch.private import JOINT_RUN, why_off
+from monitor.pytorch.stacks import StackOptimizer, engine_optimizers, is_a, own_optimizer
 
 AnyOptimizer = Optimizer | StackOptimizer
 
@@ -35,16 +36,18 @@ class Parts:
             raise InputError(f"scaler= takes a torch.amp.GradScaler, not a {type(scaler).__name__}.")
         real: list[AnyOptimizer] = [*engine_optimizers(models)] or _real_optimizers(optimizers)
         scaler = find_scaler(optimizers) if scaler is None else scaler
-        inventory = Inventory(models, find_homes(models, real))
+        inventory = Inventory.with_homes(models, real)
         own = {id(weight.held) for weight in inventory.weights}
-        if any((held := parameter_ids(optimizer)) and own.isdisjoint(held) for optimizer in real):
+        is_foreign = any((held := parameter_ids(optimizer)) and own.isdisjoint(held) for optimizer in real)
+        if is_foreign and not inventory.why_no_weights:
             warn("An optimizer holds none of the model's parameters, so its state is not recorded.")
         return cls(inventory, real, scaler if scaler is not None and scaler.is_enabled() else None)
 
     def check_actions(self, settings: Settings, is_cut_off: bool) -> None:
         """`is_cut_off`: there are other ranks, and no store through which to agree with them."""
         if settings.skip_on and is_cut_off:
-            raise InputError("skip_on needs the ranks to agree. Call init_process_group before monitor().")
+            remedy = why_off(JOINT_RUN) or "Call init_process_group before monitor()."
+            raise InputError(f"skip_on needs the ranks to agree. {remedy}")
         if settings.skip_on and not all(one.can_skip for one in self.optimizers if isinstance(one, StackOptimizer)):
             raise InputError("skip_on cannot leave out a step of DeepSpeed, which skips overflows itself. Use stop_on.")
 
@@ -53,7 +56,7 @@ class Parts:
         return any(getattr(vars(model).get("_join_config"), "enable", False) for model in self.inventory.models)
 
     def new_inventory(self) -> Inventory:
-        return Inventory(self.inventory.models, find_homes(self.inventory.models, self.optimizers))
+        return Inventory.with_homes(self.inventory.models, self.optimizers)
 
 
 def check_models(models: Sequence[Any]) -> None:
@@ -82,12 +85,22 @@ def _real_optimizers(given: Sequence[Any]) -> list[AnyOptimizer]:
     return [own_optimizer(inner) or inner for inner in distinct.values()]
 
 
+def _has_own_hooks(optimizer: Optimizer) -> bool:
+    """A wrapper inherits from Optimizer too, but has no table of hooks, or hands on that of the one inside."""
+    try:
+        with Optimizer.register_step_pre_hook(optimizer, lambda *_: None) as handle:
+            return any(table is handle.hooks_dict_ref() for table in vars(optimizer).values())
+    except AttributeError:
+        return False
+
+
 def _unwrapped(optimizer: Any) -> Any:
     """Looks through wrappers that keep the optimizer as `.optimizer`."""
     inner = optimizer
     for _ in range(4):
-        is_torchs = isinstance(inner, Optimizer) and "_optimizer_step_pre_hooks" in vars(inner)
-        if is_torchs or is_a(inner, "MegatronOptimizer", "DeepSpeedOptimizer"):
+        if (isinstance(inner, Optimizer) and _has_own_hooks(inner)) or is_a(
+            inner, "MegatronOptimizer", "DeepSpeedOptimizer"
+        ):
             return inner
         inner = getattr(inner, "optimizer", None)
     raise InputError(

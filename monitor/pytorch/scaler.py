@@ -58,6 +58,8 @@ class ScalerWatch:
         self._called = True
 
     def scale(self) -> Scale | None:
+        if not hasattr(self._scaler, "_scale"):
+            return self._scaler.get_scale()  # which waits for the device
         scale = self._scaler._scale
         return None if scale is None else float(scale) if scale.is_cpu else scale.clone()
 

@@ -25,6 +25,7 @@ from monitor.recording.responder import TrainingStopped
 from monitor.records.incidents import Incident
 
 PART = "optimizer steps"
+_SCALARS = "the optimizer's scalars"
 _SCALED_KINDS = ("actv_grad", "histogram_actv_grad", "grad_unreduced")
 _KINDS_BEFORE_UPDATE = ("param_origin", "histogram_param_origin")
 
@@ -59,6 +60,7 @@ class StepTracker:
         """By the optimizer that has them in this step."""
         self._has_new_gradients = False
         self._gate = Gate(recorder)
+        self._ask_gate = shield(self._gate.guard, partial(recorder.fail, "stop_on and skip_on"))
         self._stopped_by: Incident | None = None
         self._stacks = [optimizer for optimizer in optimizers if isinstance(optimizer, StackOptimizer)]
         self._handles: list[Any] = []
@@ -126,13 +128,21 @@ class StepTracker:
         def preview() -> Frame:
             frame = Frame()
             self._emit("preview", update, frame)
-            if self._context:
-                self._context.meter.send()
+            self._send_rows()
             return frame
 
-        shield(self._gate.guard, partial(self._recorder.fail, "stop_on and skip_on"))(
-            update.optimizer, update.number, preview
-        )
+        self._ask_gate(update.optimizer, update.number, preview)
+
+    def _attempt(self, part: str, action: Callable[..., object], *args: Any) -> None:
+        """Whatever else fails, a rank has to count its steps and vote, or the others wait for it."""
+        try:
+            action(*args)
+        except Exception as error:
+            self._recorder.fail(part, error)
+
+    def _send_rows(self) -> None:
+        if self._context:
+            self._attempt("all rows", self._context.meter.send)
 
     def _emit(self, event: str, *args: Any) -> None:
         if self._context and self._recorder.active:
@@ -222,8 +232,8 @@ class StepTracker:
         skipped = self._gate.release(optimizer)
         self._emit("after_update", update)
         self._has_new_gradients = False
-        if self._recorder.active:
-            self._log_settings(optimizer, skipped)
+        if self._recorder.active and _SCALARS not in self._recorder.switched_off:
+            self._attempt(_SCALARS, self._log_settings, optimizer, skipped)
         self._stepped.add(key)
         if len(self._stepped) == len(self._optimizers) or self._gate.stopping:
             self._close()
@@ -267,7 +277,7 @@ class StepTracker:
             self._emit("end_step")
         if self._context:
             self._context.backward.running = False
-            self._context.meter.send()
+        self._send_rows()
         self._recorder.close_step(keep_open_frame=late)
         self.forget_step()
         if self._gate.stopping:

@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import json
+import os
 import sys
 import threading
 import time
 import traceback
-from pathlib import Path
 from types import TracebackType
 from typing import Any
 
 import torch
 
+from monitor.dumping.stacks import OWN_DIRECTORY
 from monitor.pytorch.private import find
 from monitor.records.description import Collective, Whereabouts
 
 _RECORDERS = ("_dump_fr_trace_json", "_dump_nccl_trace_json")
-_LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
+TORCH_DIRECTORY = os.path.dirname(torch.__file__) + os.sep
+"""With the separator, or it would take in torchtitan and the like."""
+_LIBRARIES = (TORCH_DIRECTORY, OWN_DIRECTORY)
 _SIGNS_OF_A_LOST_PEER = ("gloo", "nccl", "hccl", "connection closed", "connection reset", "timed out")
 
 

@@ -12,6 +12,7 @@ from support.models import Lambda, gpt2, mlp, sgd, train
 from support.oracle import assert_describes, assert_table, gradients, one_row
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch._inductor import config as inductor_config
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from dumps_to_tb import load_run
@@ -506,6 +507,7 @@ def test_without_activations_the_graph_is_the_unmonitored_one(recording, config)
 
 
 @pytest.mark.slow
+@inductor_config.patch({"cpp.vec_isa_ok": True, "cpp.simdlen": 1})  # less C++ to build
 def test_under_inductor_numbers_are_true_and_a_graph_left_alone_is_bit_identical(recording, tmp_path):
     def job(config):
         torch.compiler.reset()

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import torch
 from torch import nn
 
+from monitor.pytorch.compiled.regions import is_compiled
 from monitor.pytorch.inventory import Site
 from monitor.recording.attention import ATTENTION_ATTRIBUTE, ATTENTION_CLASS
 from monitor.recording.recorder import Recorder
@@ -74,8 +75,7 @@ class Unobserved:
 
 
 def _hides(module: nn.Module) -> bool:
-    is_compiled = "_orig_mod" in module._modules or vars(module).get("_compiled_call_impl") is not None
-    return is_compiled or isinstance(module, torch.jit.ScriptModule)
+    return isinstance(module, torch.jit.ScriptModule) or is_compiled(module)
 
 
 def _label(site: Site) -> str:

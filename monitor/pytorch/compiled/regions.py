@@ -11,7 +11,7 @@ from torch import nn
 from monitor.pytorch.compiled.tracing import Subgraphs, can_observe_graphs
 from monitor.pytorch.hooks import never_compiled, without_our_hooks
 from monitor.pytorch.inventory import Inventory, Site
-from monitor.pytorch.private import find
+from monitor.pytorch.private import IN_GRAPHS, find, why_off
 from monitor.recording.recorder import Recorder
 
 _NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
@@ -21,7 +21,7 @@ _TOO_LATE = (
 )
 
 
-def _is_compiled(module: nn.Module) -> bool:
+def is_compiled(module: nn.Module) -> bool:
     forward = vars(module).get("forward") or getattr(type(module), "forward", None)
     is_wrapped = hasattr(forward, "_torchdynamo_orig_callable") and not getattr(forward, "_torchdynamo_disable", False)
     return is_wrapped or vars(module).get("_compiled_call_impl") is not None
@@ -58,7 +58,7 @@ class Regions:
         """Modules can be compiled at any time. True if more are than was known."""
         known = len(self.roots)
         for module in (module for model in self._inventory.models for module in model.modules()):
-            if _is_compiled(module) and (site := next(self._inside(module), None)):
+            if is_compiled(module) and (site := next(self._inside(module), None)):
                 self.add(site)
         return len(self.roots) > known
 
@@ -120,7 +120,7 @@ class Regions:
                 self.notice_missing("activations inside compiled code", finding)
 
     def notice_missing(self, part: str, finding: str) -> None:
-        remedy = _TOO_LATE if can_observe_graphs() else "This version of torch cannot report from a compiled graph."
+        remedy = _TOO_LATE if can_observe_graphs() else why_off(IN_GRAPHS) or "This torch cannot report from a graph."
         self._recorder.notice(part, f"{finding} {remedy}")
 
     def _cover(self, root: Site) -> None:

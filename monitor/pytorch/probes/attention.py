@@ -28,7 +28,8 @@ from monitor.pytorch.hooks import Hook, eager_only
 from monitor.pytorch.inventory import Site
 from monitor.pytorch.measure import fetch
 from monitor.pytorch.measure.attention import head_sums
-from monitor.pytorch.modes import Mode
+from monitor.pytorch.modes import Mode, put_modes
+from monitor.pytorch.private import in_functorch
 from monitor.pytorch.probe import Context, Probe
 from monitor.recording.attention import add_attention_rows, fit, has_shape_of, head_count
 
@@ -125,7 +126,7 @@ class Attention(Probe):
         if site.key not in self._selection.attention:
             return
         if not thread.calls:
-            torch._C._push_on_torch_function_stack(self._mode)
+            put_modes([self._mode])
         thread.calls.append(call := _Open(visit))
         if site in self._engines:
             thread.engine, thread.awaited = call, self._engines[site]
@@ -138,7 +139,7 @@ class Attention(Probe):
         if thread.paused_by is visit:
             thread.paused_by = None
             if thread.calls:
-                torch._C._push_on_torch_function_stack(self._mode)
+                put_modes([self._mode])
         elif thread.calls and thread.calls[-1].visit is visit:
             call = thread.calls.pop()
             if thread.product and thread.product[0] is call:
@@ -209,7 +210,7 @@ class Attention(Probe):
             return
         self._unobserved.compiled.update(call.modules)
         if thread.calls and self._mode.on_stack:
-            if read and not (thread.engine or in_backward() or torch._C._are_functorch_transforms_active()):
+            if read and not (thread.engine or in_backward() or in_functorch()):
                 self._read(thread.calls[-1], read)
             call.afterwards = self.hook(partial(self._come_back, self._mode.step_aside()))
 

@@ -6,13 +6,12 @@ import sys
 import traceback
 from collections import Counter
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from monitor.dumping.stacks import OWN_DIRECTORY
 from monitor.pytorch import collectives
 from monitor.pytorch.backward import in_backward
 from monitor.pytorch.collectives import Transfer
@@ -20,10 +19,9 @@ from monitor.pytorch.measure import readable
 from monitor.pytorch.nested import numbered
 from monitor.pytorch.probe import Context, Probe, add_row
 from monitor.pytorch.process import is_distributed
+from monitor.pytorch.whereabouts import TORCH_DIRECTORY
 from monitor.recording.collective_sites import CollectiveSites
 from monitor.recording.readings import Origin
-
-_LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[2]))
 
 
 @dataclass(eq=False)
@@ -43,7 +41,7 @@ class Communication(Probe):
         self._calls: Counter[str] = Counter()
         self._starting: dict[Transfer, _Open] = {}
         self._open: list[_Open] = []
-        self._sites = CollectiveSites(self._options, _LIBRARIES[0])
+        self._sites = CollectiveSites(self._options, TORCH_DIRECTORY)
         self.before, self.issued, self.waited = map(self.hook, (self._before, self._issued, self._waited))
 
     def wanted(self) -> bool:
@@ -111,4 +109,4 @@ class Communication(Probe):
 
 def _is_called_from_python() -> bool:
     frames = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
-    return next((name for name in frames if not name.startswith(_LIBRARIES[1])), "").endswith("distributed_c10d.py")
+    return next((name for name in frames if not name.startswith(OWN_DIRECTORY)), "").endswith("distributed_c10d.py")

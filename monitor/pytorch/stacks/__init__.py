@@ -49,4 +49,7 @@ def _own_home(parameter: nn.Parameter, optimizers: Sequence[Any]) -> Home | None
 
 def coordinates(models: Sequence[nn.Module]) -> dict[str, int]:
     """This rank's place along each kind of parallelism that a stack declares."""
-    return dtensor.coordinates(models, fsdp.data_axes(models)) | megatron.coordinates()
+    try:
+        return dtensor.coordinates(models, fsdp.data_axes(models)) | megatron.coordinates()
+    except AttributeError:  # a layout that we do not know, as `find_homes` finds too
+        return {}
