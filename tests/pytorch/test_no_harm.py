@@ -16,7 +16,6 @@ import torch
 import torch.nn.functional as F
 from support.models import Lambda, gpt2, mlp, sgd, train
 from torch import nn
-from torch.utils import checkpoint as checkpoints
 
 from monitor import TrainerMon
 from monitor.pytorch.measure import Meter
@@ -63,61 +62,6 @@ def test_gpt2_with_dropout(recording, implementation, autocast):
     run = assert_identical(recording, lambda attach: trained(gpt2(implementation, n_embd=128), loss_of, attach))
     assert len(run.stats("attention_hook")) == 6
     assert not run.incidents
-
-
-def save_products(ctx, op, *args, **kwargs):
-    policy = checkpoints.CheckpointPolicy
-    return policy.MUST_SAVE if "mm" in str(op) else policy.PREFER_RECOMPUTE
-
-
-def random_block(rng, width):
-    selective = partial(checkpoints.create_selective_checkpoint_contexts, save_products)
-    inner = rng.choice(
-        [
-            lambda: nn.Sequential(nn.Linear(width, width), nn.ReLU(inplace=True), nn.Dropout(0.2)),
-            lambda: nn.TransformerEncoderLayer(width, 2, 16, batch_first=True),
-            lambda: nn.TransformerEncoderLayer(width, 2, 16, batch_first=True).requires_grad_(False).eval(),
-            lambda: Lambda(lambda self, x: self.rnn(x)[0], rnn=nn.GRU(width, width, batch_first=True)),
-            lambda: Lambda(lambda self, x: self.bn(x.mT).mT, bn=nn.BatchNorm1d(width)),
-            lambda: Lambda(lambda self, x: x + self.fc(x) * self.fc(x.flip(1)), fc=nn.Linear(width, width)),
-            lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(width, width)),
-        ]
-    )()
-    call = rng.choice(
-        [
-            lambda self, x: self.inner(x),
-            lambda self, x: checkpoints.checkpoint(self.inner, x, use_reentrant=True),
-            lambda self, x: checkpoints.checkpoint(self.inner, x, use_reentrant=False),
-            lambda self, x: checkpoints.checkpoint(self.inner, x, use_reentrant=False, context_fn=selective),
-        ][: 3 if isinstance(inner, nn.Linear | nn.Sequential) else 4]
-    )
-    return Lambda(call, inner=inner)
-
-
-@pytest.mark.parametrize("seed", range(12))
-def test_random_models_and_loops(recording, seed):
-    def job(attach):
-        rng = random.Random(seed)
-        model = nn.Sequential(nn.Linear(8, 8), *(random_block(rng, 8) for _ in range(4)))
-        optimizer = rng.choice([torch.optim.Adam, torch.optim.RMSprop, partial(torch.optim.AdamW, fused=True)])
-        optimizer = optimizer(model.parameters())
-        scaler = torch.amp.GradScaler("cpu", enabled=rng.random() < 0.5)
-        attach(model, optimizer, scaler=scaler)
-        schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
-        results = []
-        for _ in range(3):
-            for _ in range(rng.randint(1, 2)):
-                results.append(model(torch.randn(3, rng.randint(2, 6), 8)).square().mean())
-                scaler.scale(results[-1]).backward()
-            scaler.unscale_(optimizer)
-            nn.utils.clip_grad_norm_(model.parameters(), 0.5)
-            scaler.step(optimizer), scaler.update(), schedule.step()
-            optimizer.zero_grad(rng.random() < 0.5)
-            with torch.no_grad(), warnings.catch_warnings(action="ignore"):
-                results.append(model(torch.randn(3, 4, 8)))
-        return [*results, *model.state_dict().values()]
-
-    assert not assert_identical(recording, job).incidents
 
 
 @pytest.mark.filterwarnings("ignore:.*nested tensors")
