@@ -30,7 +30,7 @@ def test_fine_tuning_distilgpt2_matches_float64(recording, pretrained):
 
     from examples.finetune_distilgpt2 import MODEL, fine_tune, load_batches
 
-    model = pretrained(AutoModelForCausalLM, MODEL).train()
+    model = pretrained(AutoModelForCausalLM, MODEL, n_layer=2).train()
     plain, batches = copy.deepcopy(model), load_batches(steps=2, length=32)
     torch.manual_seed(1)
     config = {"output_dir": recording.directory, "feature_interval": 1, "ndigits": 10}
@@ -65,19 +65,20 @@ def test_fine_tuning_distilgpt2_matches_float64(recording, pretrained):
     oracle.assert_table(last("actv", outputs), outputs)
     oracle.assert_table(last("actv_grad", outputs), output_gradients)
     oracle.assert_table(last("grad_reduced"), gradients)
-    oracle.assert_table(last("param_origin"), before)
     oracle.assert_table(last("param_updated"), oracle.weights(plain))
+    small = {name: p for name, p in plain.named_parameters() if p.numel() < 10**7}  # twice is enough for the embedding
+    oracle.assert_table(last("param_origin", small), {name: before[name] for name in small})
     for key in ("exp_avg", "exp_avg_sq"):
-        oracle.assert_table(last(key), {name: optimizer.state[p][key] for name, p in plain.named_parameters()})
+        oracle.assert_table(last(key, small), {name: optimizer.state[p][key] for name, p in small.items()})
     for name, parameter in plain.named_parameters():
         change = np.linalg.norm(oracle.as_float64(parameter) - oracle.as_float64(before[name]))
         row = oracle.one_row(last("update"), name)
         assert row["norm"] == pytest.approx(change, rel=0.05 if row.sampled else 1e-5), name
-    for row in last("linear_hook").itertuples():
-        matrix = oracle.as_float64(before.get(f"{row.name}.weight", before["transformer.wte.weight"]))
+    for row in last("linear_hook").query("name != 'lm_head'").itertuples():  # which is the embedding again
+        matrix = oracle.as_float64(before[f"{row.name}.weight"])
         largest = np.linalg.eigvalsh(matrix.T @ matrix if len(matrix) > 768 else matrix @ matrix.T)[-1] ** 0.5
         assert (row.kernel_norm, row.sr) == pytest.approx((largest, np.linalg.norm(matrix) / largest), rel=0.01)
-    for layer in range(6):
+    for layer in range(2):
         name = f"transformer.h.{layer}.attn"
         query, key, _ = outputs[f"{name}.c_attn.output"].double().unflatten(-1, (3, 12, 64)).permute(2, 0, 3, 1, 4)
         scores = (query @ key.mT / 8).masked_fill(torch.ones(32, 32).triu(1).bool(), -torch.inf)

@@ -4,19 +4,10 @@ import json
 
 import pytest
 import torch
-from support.dumps import Dumping, assert_value, tensor_values
+from support.dumps import assert_value, tensor_values
 from support.models import mlp
 
 pytestmark = pytest.mark.slow
-
-
-@pytest.fixture
-def dumping(tmp_path):
-    torch.manual_seed(0)
-    dumping = Dumping(tmp_path / "dump")
-    yield dumping
-    for debugger in dumping.debuggers:
-        debugger.close()
 
 
 def leaf(*shape):

@@ -13,6 +13,7 @@ from support.oracle import assert_attention, attention, weights
 from torch import nn
 from torch._dynamo.eval_frame import _TorchDynamoContext
 from torch._dynamo.testing import CompileCounter
+from torch._inductor import config as inductor_config
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 from transformers.integrations.flex_attention import WrappedFlexAttention
 
@@ -63,6 +64,7 @@ def test_score_mod_and_block_mask(recording, route):
 
 
 @pytest.mark.slow
+@inductor_config.patch({"cpp.vec_isa_ok": True, "cpp_cache_precompile_headers": False})  # builds nothing but the kernel
 def test_inductors_kernel_goes_by_the_listed_blocks(recording):
     """A window that is given by blocks alone. The table of biases has no entries for what lies outside them."""
     query, key = torch.randn(2, 1, 2, 384, 16)

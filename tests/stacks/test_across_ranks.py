@@ -2,12 +2,14 @@
 
 import time
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from records.written_dumps import answer, trainermon
 from support import oracle, stacks
+from support.ranks import unmonitored
 from support.stacks import Block, Net, adam, batch, loss_of
 from torch import nn
 
@@ -15,6 +17,7 @@ from dumps_to_tb import load_run
 from dumps_to_tb.discovery import find_runs
 from dumps_to_tb.index.followed import FollowedRun
 from monitor import TrainingStopped
+from monitor.recording import agreement
 
 pytestmark = pytest.mark.slow
 
@@ -26,10 +29,10 @@ def job(attach, fault=None, steps=14, config=None, ranks=(0, 1)):
     model, rank, stopped = nn.parallel.DistributedDataParallel(Net()), dist.get_rank(), None
     optimizer = adam(model.parameters())
     if rank in ranks:
-        attach(model, optimizer, config=config)
+        attach(model, optimizer, config={"feature_interval": 50, **(config or {})})
     for step in range(steps):
         now = fault if rank == 1 and step == FAULT_STEP else None
-        time.sleep(0.5 if fault == "slow" and rank == 1 and step >= 3 else 0)
+        time.sleep(0.5 if fault == "slow" and rank == 1 and step >= 3 and attach is not unmonitored else 0)
         Block.is_spoilt = now == "nan"
         inputs, target = batch(step, 0, rank)
         loss = loss_of((model.module if fault == "bypass" and step >= FAULT_STEP else model)(inputs), target)
@@ -44,6 +47,11 @@ def job(attach, fault=None, steps=14, config=None, ranks=(0, 1)):
         optimizer.zero_grad()
     Block.is_spoilt = False
     return [parameter.detach() for parameter in model.parameters()], stopped
+
+
+@mock.patch.object(agreement, "_ROLL_CALL_SECONDS", 0.1)
+def lonely(attach):
+    return job(attach, fault="nan", config=SKIP, ranks=(1,))
 
 
 def uneven(attach):
@@ -95,7 +103,7 @@ SCENARIOS = UNHARMED | {
     "skipped": partial(job, fault="nan", config=SKIP | {"module_ranks": [1]}),
     "stopped": partial(job, fault="nan", config=STOP | {"module_ranks": [1]}),
     # Last, since it leaves the ranks with different counts of launches.
-    "lonely": partial(job, fault="nan", config=SKIP, ranks=(1,)),
+    "lonely": lonely,
 }
 
 

@@ -1,7 +1,7 @@
 """DeepSpeed on its CPU accelerator."""
 
-import os
 from functools import partial
+from importlib import import_module
 from importlib.util import find_spec
 
 import pytest
@@ -16,14 +16,14 @@ pytestmark = [
     pytest.mark.slow,
     pytest.mark.skipif(not find_spec("deepspeed"), reason="needs the extra `dev`, on Linux"),
 ]
+PRELOAD = ["deepspeed"]
 
 
 def engine_for(stage, **settings):
-    os.environ["DS_ACCELERATOR"] = "cpu"
     import deepspeed
-    from deepspeed.comm import torch as backend
 
-    backend.build_shm_op = lambda: None  # it would compile C++ for a faster all-reduce
+    # It would compile C++ for a faster all-reduce. As an attribute, `deepspeed.comm.torch` is torch itself.
+    import_module("deepspeed.comm.torch").build_shm_op = lambda: None
     deepspeed.get_accelerator().is_fp16_supported = lambda: True  # torch computes it on any CPU
     config = {
         "train_micro_batch_size_per_gpu": 4,

@@ -11,6 +11,7 @@ from support import oracle, stacks
 from support.stacks import CLIP, MICRO_STEPS, RATE, STEPS, Block, Net, batch, loss_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("megatron"), reason="needs the extra `dev`, on Linux")]
+PRELOAD = ["megatron.core.optimizer"]
 
 
 @cache

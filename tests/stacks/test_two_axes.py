@@ -10,6 +10,7 @@ from torch import nn
 pytestmark = pytest.mark.slow
 
 WORLD = 4
+PRELOAD = ["torch.distributed.fsdp", "torch.distributed.tensor.parallel"]
 
 
 def net():

@@ -97,13 +97,19 @@ def assert_close(row, tensor, rtol):
         assert row[op] == pytest.approx(wanted[op], rel=rtol, abs=rtol * size), f"{op} of {dict(row)}"
 
 
+def by_key(frame, *keys):
+    rows = {tuple(map(row.get, keys)): row for row in frame.to_dict("records")}
+    assert len(rows) == len(frame)
+    return rows
+
+
 def assert_whole_tensors(run, wanted, rtol=2e-4):
     for kind in ("grad_reduced", "param_origin", "param_updated", "update", "exp_avg", "exp_avg_sq"):
-        rows = run.stats(kind, merge_ranks=True)
+        rows = by_key(run.stats(kind, merge_ranks=True), "step", "name")
         for step, tensors in wanted[kind].items():
-            assert sorted(rows[rows.step == step].name) == sorted(tensors), (kind, step)
+            assert sorted(name for at, name in rows if at == step) == sorted(tensors), (kind, step)
             for name, tensor in tensors.items():
-                row = oracle.one_row(rows, name, step=step)
+                row = rows[step, name]
                 assert_close(row, tensor, rtol)
                 assert row["shape"] == str(list(tensor.shape))
                 if kind == "update" and (norm := wanted["param_origin"][step][name].norm()):
@@ -115,11 +121,11 @@ def assert_whole_tensors(run, wanted, rtol=2e-4):
 
 def assert_own_gradients(run, wanted, rtol=2e-4, factor=1):
     """Where each rank is a replica."""
-    rows = run.stats("grad_unreduced")
+    rows = by_key(run.stats("grad_unreduced"), "step", "micro_step", "rank", "name")
     assert len(rows) == sum(map(len, wanted["own"].values()))
     for (step, micro_step, rank), tensors in wanted["own"].items():
         for name, tensor in tensors.items():
-            assert_close(oracle.one_row(rows, name, step=step, micro_step=micro_step, rank=rank), tensor * factor, rtol)
+            assert_close(rows[step, micro_step, rank, name], tensor * factor, rtol)
 
 
 def assert_stable_ranks(run, wanted, modules, rtol=0.01):
@@ -130,8 +136,8 @@ def assert_stable_ranks(run, wanted, modules, rtol=0.01):
         assert largest == pytest.approx(np.linalg.norm(weight, 2), rel=rtol)
 
 
-def gaps(run):
-    return {gap.part for description in run._files.descriptions for gap in description.gaps}
+def gaps(run, rank=None):
+    return {gap.part for one in run._files.descriptions if rank in (None, one.process.rank) for gap in one.gaps}
 
 
 LINEARS = [name for name, module in Net().named_modules() if isinstance(module, nn.Linear)]
