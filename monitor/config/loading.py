@@ -64,11 +64,12 @@ def load(schema: type[Schema], source: ConfigSource, example: str, **overrides: 
 def _within(content: Any, location: tuple[int | str, ...]) -> tuple[int | str, ...]:
     """Where a value may have several types, pydantic reports each, as if it were a key inside the value."""
     for depth, part in enumerate(location):
-        if not isinstance(content, dict | list):
-            return location[:depth]
-        if isinstance(content, list) != isinstance(part, int):
-            break
-        content = content[part] if isinstance(content, list) and isinstance(part, int) else content.get(part)
+        if isinstance(content, list) and isinstance(part, int):
+            content = content[part]
+        elif isinstance(content, dict) and isinstance(part, str):
+            content = content.get(part)
+        else:
+            return location if isinstance(content, dict | list) else location[:depth]
     return location
 
 

@@ -81,7 +81,7 @@ class DiskThread:
             if job.unfinished.acquire(True, writer.STALL_SECONDS / _LOOKS):
                 if job.error:
                     raise job.error
-                return job.result  # type: ignore[no-any-return]
+                return job.result
         self._stuck = job
         logger.warning("%s does not respond. Nothing is dumped until it does; training goes on.", self._root)
         raise StallError

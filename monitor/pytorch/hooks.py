@@ -39,7 +39,7 @@ def never_compiled(function: Function, *, callees: bool = True) -> Function:
 
     Unlike `untraced` it costs nothing, and compiled code that calls the function still traces it.
     """
-    if hasattr(frames, "set_code_exec_strategy"):
+    if frames and hasattr(frames, "set_code_exec_strategy"):
         actions = frames._FrameAction
         strategy = frames._FrameExecStrategy(actions.SKIP, actions.SKIP if callees else actions.DEFAULT)
         frames.set_code_exec_strategy(function.__code__, strategy)
