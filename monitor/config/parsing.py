@@ -52,8 +52,8 @@ class _Loader(yaml.SafeLoader):
         return self.construct_yaml_int(node) if node.tag == _INT else self.construct_yaml_float(node)
 
 
-# PyYAML follows YAML 1.1, where 1e-8 and 080 are text, 010 is 8, and the target 1:2 is 62.
-_Loader.add_implicit_resolver(_FLOAT, re.compile(r"^[-+]?[0-9]+(\.?[0-9]*[eE][-+]?[0-9]+)?$"), "-+0123456789")
+# PyYAML follows YAML 1.1, where 1e-8 is text, 010 is 8, and the target 1:2 is 62.
+_Loader.add_implicit_resolver(_FLOAT, re.compile(r"^[-+]?[0-9]+\.?[0-9]*[eE][-+]?[0-9]+$"), "-+0123456789")
 _Loader.add_constructor(_INT, _Loader.construct_number)
 _Loader.add_constructor(_FLOAT, _Loader.construct_number)
 

@@ -29,11 +29,11 @@ def test_a_file_as_people_save_it(tmp_path, monkeypatch, name, text, encoding):
 
 
 def test_yaml_numbers_mean_what_they_look_like(tmp_path):
-    text = "start_step: 010\nstep_interval: 080\ncollect_times: 1_000\neps: 2.5e-3\ntargets: [1:2, 1:2.5]"
+    text = "start_step: 010\nrun_id: 0819\ncollect_times: 1_000\neps: 2.5e-3\ntargets: [1:2, 1:2.5]"
     (tmp_path / "c.yaml").write_text(text)
     assert load_settings(tmp_path / "c.yaml").model_dump(exclude_unset=True) == {
         "start_step": 10,
-        "step_interval": 80,
+        "run_id": "0819",
         "collect_times": 1000,
         "eps": 0.0025,
         "targets": {"1:2": None, "1:2.5": None},
