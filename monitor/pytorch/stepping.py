@@ -27,7 +27,7 @@ from monitor.records.incidents import Incident
 PART = "optimizer steps"
 _SCALARS = "the optimizer's scalars"
 _SCALED_KINDS = ("actv_grad", "histogram_actv_grad", "grad_unreduced")
-_KINDS_BEFORE_UPDATE = ("param_origin", "histogram_param_origin")
+_KINDS_BEFORE_UPDATE = ("param_origin", "histogram_param_origin", "moe_router_weight_hook")
 
 
 def _step_depth(optimizer: AnyOptimizer) -> int:
@@ -174,8 +174,7 @@ class StepTracker:
     def _start_update(self, optimizer: AnyOptimizer | None) -> Update:
         self._recorder.note_training()
         if self._updated.pop(id(optimizer), None) is not None:  # its last step raised, and this is the next try
-            for kind in _KINDS_BEFORE_UPDATE:
-                self._recorder.frame.rows.pop(kind, None)
+            self._recorder.frame.drop(*_KINDS_BEFORE_UPDATE)
         first = not self._stepped
         weights = self._weights_of(optimizer, first) if self._recorder.active else []
         # A fused optimizer is handed gradients that are still scaled, and the scale.
@@ -268,8 +267,7 @@ class StepTracker:
             self._recorder.step,
         )
         self.watch_scaler(scaler)
-        for kind in _SCALED_KINDS:
-            self._recorder.frame.rows.pop(kind, None)
+        self._recorder.frame.drop(*_SCALED_KINDS)
         self._rebuild()
 
     def _close(self, *, late: bool = False) -> None:

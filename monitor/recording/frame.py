@@ -44,6 +44,11 @@ class Frame:
         for name, values in other.noticed_scalars.items():
             self.noticed_scalars[name] += values
 
+    def drop(self, *kinds: str) -> None:
+        for kind in kinds:
+            self.rows.pop(kind, None)
+            self.blocks.pop(kind, None)
+
     def sources(self) -> set[Pending]:
         sources = set(map(_SOURCE, chain.from_iterable(self.rows.values())))
         for kind, rows in self.rows.items():

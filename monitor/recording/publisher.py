@@ -194,7 +194,7 @@ class Publisher:
             self._held.popleft()
         for frame in closed.frames:
             frame.accepts_scalars = False
-            frame.rows.clear()
+            frame.drop(*frame.rows, *frame.blocks)
 
     def _send(self) -> None:
         step = self._underway

@@ -154,6 +154,9 @@ def test_a_step_that_is_tried_again_after_its_optimizer_raised_has_the_rows_of_t
         job.run()
     job.next, before = 7, weights(job.model)
     job.run()
+    for kind, rows in job.monitor.latest().items():  # a reader would keep only the last of two such rows
+        places = [tuple(row.get(key) for key in ("name", "micro_step", "call", "head")) for row in rows]
+        assert len(set(places)) == len(places), kind
     run = recording.finish()
     for kind, tensors in (("param_origin", before), ("grad_reduced", gradients(job.model))):
         assert_table(run.stats(kind), tensors, step=1)

@@ -98,6 +98,7 @@ class Spectrum(Probe):
                     "the stable rank of sharded weights inside compiled code", "They are whole only there."
                 )
             return
+        self.recorder.frame.drop("linear_hook")  # from a step that raised
         readings: dict[int, Reading | None] = {}
         for site in self.context.inventory.sites:
             matrix = weight_matrix(site.module) if site.key in self.context.selection.matrices else None
