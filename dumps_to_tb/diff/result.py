@@ -144,8 +144,9 @@ class Comparison:
             steps = str(one.step) if one.first_step == one.last_step else f"{one.first_step}-{one.last_step}"
             losses = ("" if loss is None else shown(loss) for loss in (one.loss_a, one.loss_b))
             rows.append((steps, f"{one.differing} of {one.rows}", f"{one.median:.1e}", f"{one.largest:.1e}", *losses))
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True) if any(column[1:])]
-        table = ["   " + "  ".join(cell.rjust(w) for cell, w in zip(row, widths, strict=False)) for row in rows]
+        filled = (column for column in zip(*rows, strict=True) if any(column[1:]))
+        columns = [[cell.rjust(max(map(len, column))) for cell in column] for column in filled]
+        table = ["   " + "  ".join(row) for row in zip(*columns, strict=True)]
         return ["", "How the relative difference grows (the worst step of each range):", *table]
 
 

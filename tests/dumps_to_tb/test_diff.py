@@ -133,6 +133,15 @@ def test_tolerance_growth_and_ignoring(base, tmp_path):
     assert first(base, other, "--ignore", "param_*", "--ignore", "fc2") == (3, "actv", "fc2.output")
 
 
+@pytest.mark.parametrize("logged", "AB")
+def test_the_growth_shows_a_loss_that_only_one_run_logged(tmp_path, logged):
+    for side, norm in (("A", 1), ("B", 2)):
+        loss = [table("scalars", 0, ["loss"], value=0.625)] if side == logged else []
+        written(tmp_path / side, table("actv", 0, ["fc.output"], norm=norm), *loss)
+    headings, row = run_diff(tmp_path / "A", tmp_path / "B").stdout.split("each range):\n")[1].splitlines()[:2]
+    assert headings.split()[-3:] == ["largest", "loss", logged] and row.split()[-1] == "0.625"
+
+
 def test_nan_equals_nan(tmp_path):
     assert first(record(tmp_path / "a", "nan"), record(tmp_path / "b", "nan"), "--rtol", 0) is None
 
