@@ -11,7 +11,7 @@ from pathlib import Path
 
 from dumps_to_tb.converting import INCIDENTS, for_each_kind
 from dumps_to_tb.discovery import RunFiles
-from dumps_to_tb.dump_events import convert_dump
+from dumps_to_tb.dump_events import convert_dump, dump_kind
 from dumps_to_tb.dump_files import DumpFiles, find_dump, find_grad_probe, holds_run
 from dumps_to_tb.event_directory import replace_events
 from dumps_to_tb.file_access import Streaming
@@ -19,7 +19,7 @@ from dumps_to_tb.history import History
 from dumps_to_tb.selection import choose, known_kind, refuse_run_options, runs_at
 from dumps_to_tb.text import listed
 from dumps_to_tb.verdicts import run_verdict
-from monitor.messages import InputError, warn
+from monitor.messages import InputError, did_you_mean, warn
 from monitor.records.event_writer import encode_incidents, encode_table
 from monitor.records.kinds import KINDS
 from monitor.records.layout import RankDirectory, Stamp, parse_stamp
@@ -56,9 +56,14 @@ def dumps_at(path: StrPath) -> list[DumpFiles]:
 def convert_dumps(dumps: list[DumpFiles], output: StrPath | None, kinds: Iterable[str] | None) -> Path:
     root = dumps[0].root
     target = Path(os.path.expanduser(output or root.with_name(f"{root.name}-csv2tensorboard_by_step")))
+    by_kind = {dump_kind(files): files for files in dumps}
+    asked = [kinds] if isinstance(kinds, str) else list(kinds or ())
+    for kind in asked:
+        if kind not in by_kind:
+            raise InputError(f"{root} has no kind {kind!r}.{did_you_mean(kind, by_kind)} Its kinds: {listed(by_kind)}.")
     try:
-        for files in dumps:
-            convert_dump(files, target, kinds)
+        for kind in dict.fromkeys(asked or by_kind):
+            convert_dump(by_kind[kind], target)
     except OSError as error:
         raise _unwritable(target, error) from error
     return target

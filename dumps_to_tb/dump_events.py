@@ -14,7 +14,7 @@ from dumps_to_tb.dump_files import DumpFiles, Place, read_or_note
 from dumps_to_tb.event_directory import replace_events
 from dumps_to_tb.report.dump import incidents_in
 from dumps_to_tb.text import printable
-from monitor.messages import InputError, did_you_mean, warn
+from monitor.messages import InputError, warn
 from monitor.records.dump import STATISTICS, Entry, Leaf
 from monitor.records.dump_reader import DumpPart
 from monitor.records.event_writer import encode_incidents, encode_table, encode_text
@@ -29,12 +29,13 @@ _ENTRIES_PER_EVENT = 1000
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
-def convert_dump(files: DumpFiles, target: Path, kinds: Iterable[str] | None) -> None:
-    is_probe = bool(SUMMARY_FILE.fullmatch(files.places[0].path.name))
-    kind, encode = (KIND, _probe_summaries) if is_probe else ("dump", _dump_summaries)
-    for asked in [kinds] if isinstance(kinds, str) else kinds or ():
-        if asked != kind:
-            raise InputError(f"{files.root} has no kind {asked!r}.{did_you_mean(asked, [kind])} Its one kind: {kind}.")
+def dump_kind(files: DumpFiles) -> str:
+    return KIND if SUMMARY_FILE.fullmatch(files.places[0].path.name) else "dump"
+
+
+def convert_dump(files: DumpFiles, target: Path) -> None:
+    kind = dump_kind(files)
+    encode = _probe_summaries if kind == KIND else _dump_summaries
     real = Path(os.path.realpath(target))
     for place in files.places:
         directory = Path(os.path.realpath(place.path.parent))

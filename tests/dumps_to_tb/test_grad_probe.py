@@ -99,3 +99,18 @@ def test_tensorboard_loads_scalars_histograms_and_text(tmp_path):
     assert histogram.bucket == [(gradients[2] <= 0).sum().item(), (gradients[2] > 0).sum().item()]
     assert histogram.bucket_limit == pytest.approx([0, gradients[2].max().item()])
     assert b"fc1.weight  [32, 8]" in events.Tensors("parameters")[0].tensor_proto.string_val[0]
+
+
+def test_csv2tb_takes_either_kind_from_a_dump_path_that_holds_both(tmp_path):
+    probed(tmp_path / "a")
+    debugger, model = PrecisionDebugger(task="statistics", dump_path=tmp_path / "a"), Net()
+    debugger.start(model)
+    model.loss()
+    debugger.stop()
+    debugger.step()
+    for kinds in (["dump"], ["grad_probe"], ["dump", "grad_probe"]):
+        output = tmp_path / "-".join(kinds)
+        assert trainermon("csv2tb", tmp_path / "a", "-o", output, *(f"--kind={kind}" for kind in kinds)).exit_code == 0
+        assert sorted(path.name for path in (output / "rank0").iterdir()) == kinds
+    result = trainermon("csv2tb", tmp_path / "a", "-k", "dumb")
+    assert result.exit_code == 2 and "Its kinds: dump, grad_probe." in result.stderr
