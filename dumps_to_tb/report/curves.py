@@ -11,7 +11,7 @@ import numpy as np
 from dumps_to_tb.history import History
 from dumps_to_tb.index.snapshot import ALL, Range
 from dumps_to_tb.tables import concatenate
-from dumps_to_tb.views.layers import incident_place, label
+from dumps_to_tb.views.layers import incident_place, label, layer_title
 from dumps_to_tb.views.lines import series
 from monitor.config.selection import squash
 from monitor.records.incidents import Incident
@@ -61,8 +61,7 @@ class Curves:
             table = replace(table, name=object_column([name] * len(table)))
         ops = _series(table, place[1], steps)
         op = incident.op if incident.op in ops else next(iter(ops), None)
-        layer = f"(model){place[1]}" if place[1][:1] in ("", ".") else place[1]
-        return ([Curve(f"{kind} {op} of {layer}", ops[op])] if op else []) + self.headlines(steps)
+        return ([Curve(f"{kind} {op} of {layer_title(place[1])}", ops[op])] if op else []) + self.headlines(steps)
 
 
 def _series(table: Table, layer: str, steps: Range) -> dict[str, dict[str, Any]]:

@@ -17,9 +17,9 @@ Module = tuple[int, str]
 """Stage and path."""
 
 ACTIVATIONS = ("actv", "actv_grad")
-_ROOT = "(model)"
 _OF_NO_MODULE = ("scalars", "adhoc", "cc")
 _LABEL = re.compile(r"(?:vp(?P<stage>[1-9]\d{0,17}):)?(?P<name>.*?)(?::head(?P<head>\d{1,18}))?", re.DOTALL)
+_ROOT = re.compile(r"^(vp\d+:)?(?=\.|:head\d+$|$)")
 _ACTIVATION = re.compile(r"(?P<module>.*)\.(?P<side>input|output)(?:_(?P<index>\d{1,9}))?", re.DOTALL)
 
 
@@ -35,6 +35,11 @@ class Layer(NamedTuple):
 
 def label(stage: int, name: str, head: int = -1) -> str:
     return (f"vp{stage}:" if stage else "") + name + (f":head{head}" if head >= 0 else "")
+
+
+def layer_title(text: str) -> str:
+    """As `layerTitle` on the page: the root module's path is empty, which would read as a mistake."""
+    return _ROOT.sub(r"\1(model)", text)
 
 
 def split_label(text: str) -> tuple[int, str]:
@@ -81,7 +86,7 @@ def matching(labels: Iterable[str], search: str) -> list[str]:
     words = search.casefold().split()
     if not words:
         return list(labels)
-    shown = ((text, (_ROOT + text if text[:1] in ".:" else text).casefold()) for text in labels)
+    shown = ((text, layer_title(text).casefold()) for text in labels)
     return [text for text, title in shown if all(word in title for word in words)]
 
 

@@ -110,8 +110,9 @@ def test_a_zoom_between_two_samples_shows_the_earlier(indexed):
 
 
 def test_the_root_is_found_by_the_name_that_the_page_gives_it(indexed):
-    run = indexed(rows_of([".input", "fc.input"], norm=1))
-    assert layers(heatmap_of(run, search="(model) input")) == [".input"]
+    run = indexed(rows_of([".input", "fc.input"] * 2, vpp_stage=[0, 0, 1, 1], norm=1))
+    assert layers(heatmap_of(run, search="(model) input")) == [".input", "vp1:.input"]
+    assert layers(heatmap_of(run, search="vp1:(model).input")) == ["vp1:.input"]
 
 
 def test_what_is_recorded_every_50_steps_has_no_holes(indexed):
