@@ -103,7 +103,7 @@
  * @property {{step: number, rank: number, op: string} | null} first If not `parted`, it is within the tolerance.
  * @property {Place[] | null} places Of A and B.
  * @property {[sentence: string, values: string][]} verdict
- * @property {{step: number, median: number | NonFinite, largest: number | NonFinite}[]} growth
+ * @property {({step: number} & Record<"median" | "largest", number | "nan" | "inf">)[]} growth As in `diff --json`.
  * @property {string[]} extent
  * @property {Record<string, string[]>} caveats
  *

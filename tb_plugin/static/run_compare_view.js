@@ -148,7 +148,7 @@ function growthChart(growth) {
     const finite = growth.filter((one) => typeof one[name] === "number");
     const values = finite.map((one) => Number(one[name]));
     const where = (/** @type {string} */ state) => growth.filter((one) => one[name] === state).map(({ step }) => step);
-    const non_finite = { NaN: where("NaN"), Inf: where("Inf"), "-Inf": [] };
+    const non_finite = { NaN: where("nan"), Inf: where("inf"), "-Inf": [] };
     return { name, line: { step: finite.map(({ step }) => step), low: values, high: values, non_finite } };
   });
   return { title: "Relative difference of the rows that differ", series };

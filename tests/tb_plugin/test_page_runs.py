@@ -272,3 +272,12 @@ def test_two_runs_are_overlaid_with_the_point_where_they_part(page, board, error
     expect(loss).to_be_visible()
     page.goto("about:blank")
     errors[:] = [error for error in errors if "400" not in error]
+
+
+def test_the_growth_marks_the_step_where_only_one_run_is_not_finite(page, board, write_run):
+    write_run(board.logdir / "finite-a", {"fc.output": [1, 1, 1]})
+    write_run(board.logdir / "finite-b", {"fc.output": [1, 2, nan]})
+    tab = Tab(page, board, "finite-a", view="compare", compare="runs")
+    tab.pick("Run B", board.run_id("finite-b"))
+    rows = tab.download(tab.frame.get_by_role("figure", name="Relative difference"))
+    assert [(row["step"], row["high"]) for row in rows if row["series"] == "largest"] == [("1", "0.5"), ("2", "Inf")]
