@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import get_args
 
 from dumps_to_tb.index.followed import RunState
+from dumps_to_tb.layers import charted_kinds
 from dumps_to_tb.views import attention as attention_view
 from dumps_to_tb.views import heatmap as heatmap_view
 from dumps_to_tb.views import lines
@@ -12,7 +13,6 @@ from dumps_to_tb.views import module as module_view
 from dumps_to_tb.views.cells import Measure, Scale
 from dumps_to_tb.views.folding import Folds
 from dumps_to_tb.views.histograms import histograms
-from dumps_to_tb.views.layers import charted_kinds
 from tb_plugin.logdir import Logdir
 from tb_plugin.parameters import Parameters
 from tb_plugin.respond import Json

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import asdict
 
 from dumps_to_tb.index.followed import RunState
+from dumps_to_tb.layers import charted_kinds, incident_place, label
 from dumps_to_tb.report.content import call_facts, endings, evidence_facts, notes
 from dumps_to_tb.text import strict
 from dumps_to_tb.verdicts import checked_rules
-from dumps_to_tb.views.layers import charted_kinds, incident_place, label
 from monitor.records.incidents import Incident
 from tb_plugin.logdir import Logdir
 from tb_plugin.parameters import Parameters

@@ -11,14 +11,11 @@ from itertools import product
 
 import numpy as np
 
+from dumps_to_tb.layers import ACTIVATIONS, has_modules
 from dumps_to_tb.naming.mapping import Mapping
 from dumps_to_tb.naming.ports import common_path
 from monitor.config.selection import squash
-from monitor.records.msprobe_rows import COMMUNICATION
 from monitor.records.table import Ints, Table
-
-FREE_NAMES = ("scalars", "adhoc", COMMUNICATION)
-"""Kinds whose names are no paths in the model."""
 
 Row = tuple[str, str]
 """A kind and a name."""
@@ -48,7 +45,7 @@ class Naming:
         return " and ".join(parts + ["what the mapping replaces"] * bool(self.mapping))
 
     def common(self, kind: str, name: str) -> str:
-        return name if kind in FREE_NAMES else _common(self, kind in ("actv", "actv_grad"), name)
+        return _common(self, kind in ACTIVATIONS, name) if has_modules(kind) else name
 
 
 @lru_cache(maxsize=2**18)

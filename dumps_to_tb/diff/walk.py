@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dumps_to_tb.diff.names import FREE_NAMES, Naming, Pairing, RowMatcher, Rows, match_names
+from dumps_to_tb.diff.names import Naming, Pairing, RowMatcher, Rows, match_names
 from dumps_to_tb.diff.order import Moment, StepOrder
 from dumps_to_tb.diff.port import AFTER_UPDATES, PortTolerance
 from dumps_to_tb.diff.result import MAX_LISTED, Comparison, Difference, Growth, OnlyIn
@@ -19,6 +19,7 @@ from dumps_to_tb.diff.sides import Exclusions, Side, Step, is_port, is_thinned
 from dumps_to_tb.diff.tolerance import Gaps, Tolerance, measure
 from dumps_to_tb.discovery import RunFiles
 from dumps_to_tb.gaps import run_gaps
+from dumps_to_tb.layers import has_modules
 from dumps_to_tb.naming.mapping import Mapping
 from dumps_to_tb.progress import report_progress
 from dumps_to_tb.text import listed
@@ -147,7 +148,7 @@ class _RankWalk:
         pairing = self.matchers[kind].match(a, b)
         cut = not is_whole or any(side.may_be_cut(kind, step) for side in self.sides)
         # Elsewhere a row that one run lacks says that its model did something else: a branch, or a lost gradient.
-        if self._mixed or self._port or kind in FREE_NAMES or is_feature(kind) or cut:
+        if self._mixed or self._port or not has_modules(kind) or is_feature(kind) or cut:
             pairing = replace(pairing, alone=(_NO_ROWS, _NO_ROWS))
         ops = self._exclusions.ops(self.sides, a, b)
         paired = a.take(pairing.paired[0]), b.take(pairing.paired[1])
@@ -260,7 +261,7 @@ def _drained(items: list[tuple[int, Step]]) -> Iterator[tuple[int, Step]]:
 
 
 def _paths(steps: list[tuple[int, Step]]) -> Rows:
-    tables = (table for _, step in steps for table in step.values() if table.kind not in FREE_NAMES)
+    tables = (table for _, step in steps for table in step.values() if has_modules(table.kind))
     return frozenset((table.kind, name) for table in tables for name in table.name)
 
 

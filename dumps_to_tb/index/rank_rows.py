@@ -7,8 +7,8 @@ import pandas as pd
 
 from dumps_to_tb.database import columns
 from dumps_to_tb.index.snapshot import ALL, Snapshot
+from dumps_to_tb.layers import split_label
 from dumps_to_tb.ranks.vitals import OPS
-from dumps_to_tb.views.layers import split_label
 from monitor.records.kinds import VITALS
 
 _MAX_RANK_STEPS = 2_000_000

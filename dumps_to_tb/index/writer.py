@@ -12,7 +12,7 @@ import pyarrow as pa
 from pyarrow.parquet import ParquetWriter
 
 from dumps_to_tb.index.segments import KEYS, OP_PREFIX, Segment, Span, new_path, tensor_states
-from dumps_to_tb.views.layers import label
+from dumps_to_tb.layers import label
 from monitor.records.kinds import COUNT_OPS
 from monitor.records.table import Ints, Table
 

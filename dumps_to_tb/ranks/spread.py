@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import get_args
 
-from dumps_to_tb.views.layers import forward, incident_place
+from dumps_to_tb.layers import forward, incident_place
 from monitor.diagnosis.folding import AFTERMATH
 from monitor.diagnosis.rules import RULES
 from monitor.records.description import Description

@@ -10,8 +10,8 @@ import numpy as np
 
 from dumps_to_tb.history import History
 from dumps_to_tb.index.snapshot import ALL, Range
+from dumps_to_tb.layers import incident_place, label, layer_title
 from dumps_to_tb.tables import concatenate
-from dumps_to_tb.views.layers import incident_place, label, layer_title
 from dumps_to_tb.views.lines import series
 from monitor.config.selection import squash
 from monitor.records.incidents import Incident

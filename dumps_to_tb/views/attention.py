@@ -10,8 +10,8 @@ import numpy as np
 from dumps_to_tb.database import columns
 from dumps_to_tb.index.followed import RunState
 from dumps_to_tb.index.snapshot import ALL
+from dumps_to_tb.layers import label, matching, parse
 from dumps_to_tb.views.folding import MAX_ROWS
-from dumps_to_tb.views.layers import label, matching, parse
 from dumps_to_tb.views.numbers import latest, readings, rounded, state_sql
 from dumps_to_tb.views.order import layers_of
 

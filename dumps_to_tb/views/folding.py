@@ -7,7 +7,7 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import lru_cache
 
-from dumps_to_tb.views.layers import has_modules, label, parse
+from dumps_to_tb.layers import has_modules, label, parse
 
 MAX_ROWS = 400
 _FITTING_ROWS = 250

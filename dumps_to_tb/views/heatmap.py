@@ -12,9 +12,9 @@ import pandas as pd
 
 from dumps_to_tb.index.followed import RunState
 from dumps_to_tb.index.snapshot import ALL, Range
+from dumps_to_tb.layers import matching
 from dumps_to_tb.views.cells import Cells, Measure, extremes, medians, shades
 from dumps_to_tb.views.folding import MAX_ROWS, Folds, fold
-from dumps_to_tb.views.layers import matching
 from dumps_to_tb.views.marks import marks
 from dumps_to_tb.views.numbers import Bins, from_last_sample, latest, readings
 from dumps_to_tb.views.order import layers_of

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from dumps_to_tb.index.snapshot import Range
-from dumps_to_tb.views.layers import incident_place, label
+from dumps_to_tb.layers import incident_place, label
 from monitor.records.incidents import Effect, Incident
 from monitor.records.kinds import is_optimizer_state
 

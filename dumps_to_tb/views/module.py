@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from dumps_to_tb.index.followed import RunState
-from dumps_to_tb.views.layers import ACTIVATIONS, charted_kinds, has_modules, label, matching, parse
+from dumps_to_tb.layers import ACTIVATIONS, charted_kinds, has_modules, label, matching, parse
 from dumps_to_tb.views.order import layers_of, modules_of
 from monitor.records.kinds import kind_of
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dumps_to_tb.index.followed import RunState
-from dumps_to_tb.views.layers import Module, forward, parse
+from dumps_to_tb.layers import Module, forward, parse
 
 
 def layers_of(run: RunState, kind: str) -> list[str]:

@@ -24,8 +24,8 @@ from dumps_to_tb.discovery import find_runs
 from dumps_to_tb.index import bulk, ingest, judge, writer
 from dumps_to_tb.index.followed import FollowedRun
 from dumps_to_tb.index.segments import STATES
+from dumps_to_tb.layers import charted_kinds, label
 from dumps_to_tb.progress import listener
-from dumps_to_tb.views.layers import charted_kinds, label
 from monitor.diagnosis.tensor_rows import TensorRows
 from monitor.messages import InputError
 from monitor.records.kinds import TENSOR_OPS

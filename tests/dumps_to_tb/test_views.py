@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from support.indexed import heatmap_of, rows_of
 
 from dumps_to_tb.index.snapshot import ALL
+from dumps_to_tb.layers import charted_kinds, incident_place
 from dumps_to_tb.views import lines
 from dumps_to_tb.views.folding import MAX_ROWS
 from dumps_to_tb.views.heatmap import MAX_COLUMNS
-from dumps_to_tb.views.layers import charted_kinds, incident_place
 from monitor.records.incidents import Incident
 
 SCALES = ("relative", "log", "raw")

@@ -12,12 +12,12 @@ from typing import NamedTuple
 
 from monitor.records.incidents import Incident
 from monitor.records.kinds import HISTOGRAM_PREFIX, KINDS, kind_of
+from monitor.records.msprobe_rows import COMMUNICATION
 
 Module = tuple[int, str]
 """Stage and path."""
 
 ACTIVATIONS = ("actv", "actv_grad")
-_OF_NO_MODULE = ("scalars", "adhoc", "cc")
 _LABEL = re.compile(r"(?:vp(?P<stage>[1-9]\d{0,17}):)?(?P<name>.*?)(?::head(?P<head>\d{1,18}))?", re.DOTALL)
 _ROOT = re.compile(r"^(vp\d+:)?(?=\.|:head\d+$|$)")
 _ACTIVATION = re.compile(r"(?P<module>.*)\.(?P<side>input|output)(?:_(?P<index>\d{1,9}))?", re.DOTALL)
@@ -48,7 +48,7 @@ def split_label(text: str) -> tuple[int, str]:
 
 
 def parse(kind: str, text: str) -> Layer:
-    is_own = bool(kind_of(kind).suffix) or kind in _OF_NO_MODULE
+    is_own = bool(kind_of(kind).suffix) or not has_modules(kind)
     return _parse(text, "activation" if kind in ACTIVATIONS else "module" if is_own else "parameter")
 
 
@@ -63,7 +63,8 @@ def _parse(text: str, names: str) -> Layer:
 
 
 def has_modules(kind: str) -> bool:
-    return kind not in _OF_NO_MODULE
+    """Whether its names are paths in the model."""
+    return kind not in ("scalars", "adhoc", COMMUNICATION)
 
 
 def charted_kinds(kinds: Iterable[str]) -> list[str]:
