@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from dumps_to_tb.diff.names import Naming
 from dumps_to_tb.naming.mapping import Mapping, Renamer
+from dumps_to_tb.naming.matching import Naming
 from dumps_to_tb.naming.ports import common_path, port_names
 from monitor.diagnosis.origin_calls import read_inputs
 from monitor.records.dump import Entry, EntryName, Leaf

@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dumps_to_tb.diff.names import Naming, RowMatcher, match_names
 from dumps_to_tb.diff.result import MAX_LISTED, Comparison, Difference, OnlyIn
+from dumps_to_tb.diff.rows import RowMatcher
 from dumps_to_tb.diff.tolerance import Precision, Tolerance, measure
 from dumps_to_tb.dump_files import DumpFiles, Place, pair_places
+from dumps_to_tb.naming.matching import Naming, match_names
 from dumps_to_tb.text import printable
 from monitor.messages import InputError
 from monitor.records.grad_probe_reader import KIND, direction_file, read_summary

@@ -1,1 +1,1 @@
-"""What the parts of one model are called in another: by a user's file, and between PyTorch and MindSpore."""
+"""What the parts of one model are called in another: under wrappers, by a user's file, and in a port."""
