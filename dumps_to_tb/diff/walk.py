@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dumps_to_tb.diff.exclusions import Exclusions
 from dumps_to_tb.diff.order import Moment, StepOrder
 from dumps_to_tb.diff.port import AFTER_UPDATES, PortTolerance
 from dumps_to_tb.diff.result import MAX_LISTED, Comparison, Difference, Growth, OnlyIn
 from dumps_to_tb.diff.rows import Pairing, RowMatcher
-from dumps_to_tb.diff.sides import Exclusions, Side, Step, is_port, is_thinned
+from dumps_to_tb.diff.sides import Side, Step, is_port, is_thinned
 from dumps_to_tb.diff.tolerance import Gaps, Tolerance, measure
 from dumps_to_tb.discovery import RunFiles
 from dumps_to_tb.gaps import run_gaps
