@@ -16,10 +16,10 @@ from dumps_to_tb.anomalies import analyse
 from dumps_to_tb.check.command import check
 from dumps_to_tb.compare import Mapping, compare_dumps
 from dumps_to_tb.console import plain_messages, print_result, say
-from dumps_to_tb.csv2tb import convert, convert_dumps, dumps_at, pick_run
+from dumps_to_tb.csv2tb import convert, convert_dumps, pick_run
 from dumps_to_tb.diff import DEFAULT_RTOL, Comparison, Tolerance, compare_probes, compare_runs
 from dumps_to_tb.discovery import RunFiles
-from dumps_to_tb.dump_files import DumpFiles, dump_at, find_dump, find_grad_probe, holds_run
+from dumps_to_tb.dump_files import DumpFiles, dump_at, dumps_at, find_dump, find_grad_probe, holds_run
 from dumps_to_tb.export import export_parquet, export_slice
 from dumps_to_tb.gaps import run_gaps
 from dumps_to_tb.report import Findings, diagnose, diagnose_dump, to_json, to_text, write_page

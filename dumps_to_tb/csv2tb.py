@@ -12,7 +12,7 @@ from pathlib import Path
 from dumps_to_tb.converting import INCIDENTS, for_each_kind
 from dumps_to_tb.discovery import RunFiles
 from dumps_to_tb.dump_events import convert_dump, dump_kind
-from dumps_to_tb.dump_files import DumpFiles, find_dump, find_grad_probe, holds_run
+from dumps_to_tb.dump_files import DumpFiles, dumps_at
 from dumps_to_tb.event_directory import replace_events
 from dumps_to_tb.file_access import Streaming
 from dumps_to_tb.history import History
@@ -46,11 +46,6 @@ def csv2tensorboard_by_step(
         refuse_run_options(time_start=time_start, time_end=time_end)
         return convert_dumps(dumps, output_dirpath, data_type_list)
     return convert(pick_run(monitor_path, time_start, time_end), output_dirpath, data_type_list, process_num)
-
-
-def dumps_at(path: StrPath) -> list[DumpFiles]:
-    """A dump and grad_probe's output may share a `dump_path`. Empty for a run."""
-    return [] if holds_run(Path(path)) else [*filter(None, (find_dump(Path(path)), find_grad_probe(Path(path))))]
 
 
 def convert_dumps(dumps: list[DumpFiles], output: StrPath | None, kinds: Iterable[str] | None) -> Path:

@@ -63,6 +63,11 @@ def dump_at(path: str | os.PathLike[str]) -> DumpFiles:
     raise InputError(f"{problem} Expected a dump_path, which holds step<n>/rank<r>/dump.json, or a part of one.")
 
 
+def dumps_at(path: str | os.PathLike[str]) -> list[DumpFiles]:
+    """A dump and grad_probe's output may share a `dump_path`. Empty for a run."""
+    return [] if holds_run(Path(path)) else [*filter(None, (find_dump(Path(path)), find_grad_probe(Path(path))))]
+
+
 def holds_run(path: Path) -> bool:
     """A run stays a run, whatever dumps the monitor has left in it."""
     return bool(output_directories(Path(os.path.expanduser(path))))

@@ -14,7 +14,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import TypeVar
 
 from dumps_to_tb.progress import Progress, listener, report_progress
@@ -105,6 +105,14 @@ class Workers:
             return worker.call(call)
         finally:
             self._idle.put(worker)
+
+
+def apart_if(is_heavy: bool, call: Callable[[], T]) -> T:
+    """Keeps heavy work from holding this interpreter and its memory. Another process costs a second."""
+    if not is_heavy:
+        return call()
+    with closing(Worker(background=True)) as worker:
+        return worker.call(call)[0]
 
 
 def serve() -> None:

@@ -21,11 +21,11 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from dumps_to_tb.dump_files import Place
-from dumps_to_tb.dump_index.apart import apart_if
 from dumps_to_tb.dump_index.non_finite import GRADES, grades_in, positions_to_observe
 from dumps_to_tb.dump_index.spans import Spans, find_spans, parse_entry
 from dumps_to_tb.progress import report_progress
 from dumps_to_tb.report.dump import Suspect, first_suspect
+from dumps_to_tb.workers import apart_if
 from monitor.diagnosis.origin import OriginFinder
 from monitor.messages import InputError
 from monitor.records import dump_reader as reader

@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 from dumps_to_tb.cache import CacheDirectory
 from dumps_to_tb.dump_files import DumpFiles, Place
-from dumps_to_tb.dump_index.apart import apart_if
 from dumps_to_tb.dump_index.checked import Checked, revision_of
 from dumps_to_tb.dump_index.finder import DumpFinder
 from dumps_to_tb.dump_index.index_file import FORMAT_VERSION, LARGE_BYTES, IndexFile, Summary
 from dumps_to_tb.dump_index.tree import CallTree
 from dumps_to_tb.progress import listener, report_progress
 from dumps_to_tb.report.dump import DumpReport, Reading, diagnose_dump
+from dumps_to_tb.workers import apart_if
 from monitor.accuracy.results import default_directory
 from monitor.messages import InputError
 
