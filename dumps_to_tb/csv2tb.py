@@ -16,6 +16,7 @@ from dumps_to_tb.dump_files import DumpFiles, dumps_at
 from dumps_to_tb.event_directory import replace_events
 from dumps_to_tb.file_access import Streaming
 from dumps_to_tb.history import History
+from dumps_to_tb.jobs import stamp_text
 from dumps_to_tb.selection import choose, known_kind, refuse_run_options, runs_at
 from dumps_to_tb.text import listed
 from dumps_to_tb.verdicts import run_verdict
@@ -122,7 +123,7 @@ def _stamp(text: str | None) -> Stamp | None:
 
 
 def _stamp_of(files: RunFiles) -> str:
-    return files.launches[0].directory.path.name.partition("-rank")[0]
+    return stamp_text(files.launches[0].directory)
 
 
 def _wanted_kinds(asked: Iterable[str] | None, present: set[str]) -> list[str]:

@@ -10,15 +10,15 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
 
-from dumps_to_tb.jobs import MAX_START_GAP, Start, group_jobs, start_times
+from dumps_to_tb.jobs import MAX_START_GAP, Start, group_jobs, stamp_text, start_times
 from monitor.messages import InputError
 from monitor.records.description import Description, description_paths, read_description
 from monitor.records.layout import RankDirectory, launch_file
 
 MAX_DEPTH = 6
 """How many levels under the root an output directory may lie."""
-_BY_RANK = ("anomaly_detected", "module_struct")
-"""These hold a directory for each rank, and never a run."""
+BY_RANK = ("anomaly_detected", "module_struct")
+"""These hold a directory for each rank, and never a run or a dump."""
 _models: deque[Description] = deque(maxlen=64)
 
 
@@ -130,7 +130,7 @@ def _walk(directory: Path, boundary: Path | None, depth: int) -> Iterator[tuple[
         yield directory, ranks
     for child in children if depth else ():
         # A link that stays inside leads to what the walk finds anyway.
-        if not RankDirectory.at(child) and child.name not in _BY_RANK and not os.path.islink(child):
+        if not RankDirectory.at(child) and child.name not in BY_RANK and not os.path.islink(child):
             yield from _walk(child, boundary, depth - 1)
 
 
@@ -151,13 +151,13 @@ def _runs_of(root: Path, directories: list[RankDirectory], boundary: Path | None
     for directory, descriptions in described.items():
         for description in descriptions:
             add(description.run_id, directory, description.launch, description, description.launch_id)
-    written_at = {
-        directory: _modified(directory.path)
+    undescribed = {
+        directory: written_at(directory.path)
         for directory, descriptions in described.items()
         if not descriptions or descriptions[0].launch > 0
     }
     strangers = []
-    for start in start_times(written_at):
+    for start in start_times(undescribed):
         is_ours = problems[start.directory] or os.path.exists(launch_file(start.directory.path, "incidents", 0))
         if peer := _peer(start, described) if is_ours else None:
             add(peer.run_id, start.directory, 0, peer, peer.launch_id)
@@ -165,8 +165,8 @@ def _runs_of(root: Path, directories: list[RankDirectory], boundary: Path | None
             strangers.append(start)
     taken = set(runs)
     for job in group_jobs(strangers):
-        name = job[0].directory.path.name
-        job_id = name if name.partition("-rank")[0] in taken else name.partition("-rank")[0]
+        stamp = stamp_text(job[0].directory)
+        job_id = job[0].directory.path.name if stamp in taken else stamp
         taken.add(job_id)
         continued = (described[start.directory][0].run_id for start in job if described[start.directory])
         run_id = next(continued, job_id)
@@ -220,7 +220,8 @@ def _peer(start: Start, described: dict[RankDirectory, list[Description]]) -> De
     return min(peers, key=lambda peer: abs(peer.started_at - start.time), default=None)
 
 
-def _modified(path: Path) -> float:
+def written_at(path: Path) -> float:
+    """0 where there is no such file."""
     try:
         return path.stat().st_mtime
     except OSError:

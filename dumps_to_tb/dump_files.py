@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from dumps_to_tb.discovery import MAX_DEPTH, output_directories
+from dumps_to_tb.discovery import MAX_DEPTH, output_directories, written_at
 from dumps_to_tb.kernel_dumps import converted_kernels
 from dumps_to_tb.text import listed
 from monitor.messages import InputError, warn
@@ -179,7 +179,3 @@ def _one_of(path: Path, found: list[tuple[Path, Place]]) -> DumpFiles | None:
     if older := sorted({p.path.parent.name for kept in places for p in by_number[kept[:2]] if p != kept}):
         warn(f"{root} holds several processes for one step and rank. Read the newest, and left out {listed(older)}.")
     return DumpFiles(root, places)
-
-
-def written_at(path: Path) -> float:
-    return os.path.getmtime(path) if os.path.exists(path) else 0.0

@@ -21,6 +21,11 @@ class Start(NamedTuple):
     time: float
 
 
+def stamp_text(directory: RankDirectory) -> str:
+    """As its name has it, such as `Dec03_21-34-40`."""
+    return directory.path.name.partition("-rank")[0]
+
+
 def start_times(written_at: dict[RankDirectory, float]) -> list[Start]:
     """Earliest first. A stamp's year is the last that does not put it after the directory was written."""
     starts = sorted((Start(d, _latest_time(d, limit)) for d, limit in written_at.items()), key=lambda s: s.time)

@@ -17,6 +17,7 @@ from dumps_to_tb.dump_index.incident_call import incident_call, rank_directory_o
 from dumps_to_tb.dump_index.open_dump import Diagnosis, OpenDump
 from dumps_to_tb.dump_index.tensors import MAPPED_BYTES, distribution
 from dumps_to_tb.dump_index.tree import CallTree
+from dumps_to_tb.jobs import stamp_text
 from dumps_to_tb.task import Task
 from monitor.messages import InputError, did_you_mean
 from monitor.records.incidents import Incident
@@ -97,7 +98,7 @@ class DumpShelf:
         launch = dump.parent.name.removeprefix("dumps")
         words = [what, f"rank {made_in.rank}", launch and f"launch {launch}"]
         output = [self._id(made_in.path.parent)] if self._root in made_in.path.parent.parents else []
-        return f"{', '.join(filter(None, words))} ({'/'.join([*output, made_in.path.name.partition('-rank')[0]])})"
+        return f"{', '.join(filter(None, words))} ({'/'.join([*output, stamp_text(made_in)])})"
 
 
 def _start_distribution(tensor_file: Path, size: int, changed: int | None) -> Task[dict[str, Any]]:

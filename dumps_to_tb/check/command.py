@@ -18,7 +18,8 @@ from dumps_to_tb.check.listening import Insecure, Listen, Senders, Silence, TlsP
 from dumps_to_tb.check.summary import to_json, to_text
 from dumps_to_tb.check.walk import Findings, check_dump
 from dumps_to_tb.console import plain_messages, print_result, say
-from dumps_to_tb.dump_files import DumpFiles, dump_at, find_dump, written_at
+from dumps_to_tb.discovery import written_at
+from dumps_to_tb.dump_files import DumpFiles, dump_at, find_dump
 from monitor.accuracy.baseline import Baseline
 from monitor.accuracy.checker import Checker
 from monitor.accuracy.online import listener

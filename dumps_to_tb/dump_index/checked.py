@@ -7,7 +7,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from dumps_to_tb.dump_files import Place, written_at
+from dumps_to_tb.discovery import written_at
+from dumps_to_tb.dump_files import Place
 from dumps_to_tb.text import strict
 from monitor.accuracy.results import JOURNAL, located_verdicts, verdict_at
 from monitor.accuracy.verdicts import Status

@@ -10,8 +10,8 @@ from itertools import count, takewhile
 from pathlib import Path
 from typing import NamedTuple
 
-from dumps_to_tb.discovery import MAX_DEPTH, is_inside
-from dumps_to_tb.dump_files import ENTRY_FILES, RANK_DIRECTORY, STEP_DIRECTORY, Place, written_at
+from dumps_to_tb.discovery import BY_RANK, MAX_DEPTH, is_inside, written_at
+from dumps_to_tb.dump_files import ENTRY_FILES, RANK_DIRECTORY, STEP_DIRECTORY, Place
 from monitor.records.dump import TENSOR_DIRECTORY
 from monitor.records.layout import RankDirectory, launch_file
 
@@ -19,7 +19,7 @@ MONITOR_DUMPS = re.compile(r"dumps(\d{1,9})?")
 """In a rank directory, one for each launch."""
 _SETTLED_SECONDS = 3
 """A directory that changed more recently may change again with no change of its time."""
-_HOLD_NO_DUMP = ("anomaly_detected", "module_struct", TENSOR_DIRECTORY)
+_HOLD_NO_DUMP = (*BY_RANK, TENSOR_DIRECTORY)
 
 
 class _Listing(NamedTuple):

@@ -13,7 +13,8 @@ from typing import Any, Literal
 from dumps_to_tb.compare import Mapping, compare_dumps
 from dumps_to_tb.compare.measures import Gap
 from dumps_to_tb.compare.walk import Pair
-from dumps_to_tb.dump_files import DumpFiles, Place, written_at
+from dumps_to_tb.discovery import written_at
+from dumps_to_tb.dump_files import DumpFiles, Place
 from dumps_to_tb.dump_index.calls import MAX_SLOTS, Json, plain
 from dumps_to_tb.dump_index.index_file import IndexFile
 from monitor.records.dump import Frame

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dumps_to_tb.discovery import output_directories
-from dumps_to_tb.jobs import group_jobs, start_times
+from dumps_to_tb.jobs import group_jobs, stamp_text, start_times
 from dumps_to_tb.watch.directory import FollowedDirectory
 from dumps_to_tb.watch.stalls import StallDetector
 from monitor.messages import warn
@@ -80,7 +80,7 @@ def _jobs(root: Path, ranks: list[FollowedDirectory]) -> dict[_Job, list[Followe
     if foreign := {rank.directory: rank for rank in ranks if rank.is_msprobe}:
         warn(f"{root} holds msprobe's output, which has no incidents: only a stall is reported for it.")
         for starts in group_jobs(start_times({one: rank.written_at or 0.0 for one, rank in foreign.items()})):
-            stamp = starts[0].directory.path.name.partition("-rank")[0]
+            stamp = stamp_text(starts[0].directory)
             members += [(start.time, _Job(root, stamp, stamp), foreign[start.directory]) for start in starts]
     jobs: dict[_Job, list[FollowedDirectory]] = {}
     for _, job, rank in sorted(members, key=lambda member: member[0]):
