@@ -15,7 +15,7 @@ import typer
 from dumps_to_tb.anomalies import analyse
 from dumps_to_tb.check.command import check
 from dumps_to_tb.compare import Mapping, compare_dumps
-from dumps_to_tb.console import plain_messages, print_result, say
+from dumps_to_tb.console import AsJson, plain_messages, print_result, say
 from dumps_to_tb.csv2tb import convert, convert_dumps, pick_run
 from dumps_to_tb.diff import DEFAULT_RTOL, Comparison, Tolerance, compare_probes, compare_runs
 from dumps_to_tb.discovery import RunFiles
@@ -32,10 +32,12 @@ from monitor.messages import InputError, warn
 
 _TOLD_GAPS = 10
 
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on stdout.")]
 Directory = Annotated[Path, typer.Argument(metavar="DIR", help="The monitor's output or a dump, ours or msprobe's.")]
 RunId = Annotated[str | None, typer.Option(help="The run to read, instead of the newest.")]
 LaunchId = Annotated[str | None, typer.Option(help="One launch only: its id, or its place in the run (0, 1, or -1).")]
+Processes = Annotated[
+    int | None, typer.Option("--processes", "-j", min=1, help="At most this many. By default, one for each core.")
+]
 
 
 def _app() -> typer.Typer:
@@ -268,9 +270,7 @@ def export(
     ] = None,
     run_id: RunId = None,
     launch: LaunchId = None,
-    processes: Annotated[
-        int | None, typer.Option("--processes", "-j", min=1, help="At most this many. By default, one for each core.")
-    ] = None,
+    processes: Processes = None,
 ) -> None:
     """Write a run as partitioned Parquet, or a small slice of it for a colleague. Exporting again replaces it."""
     with plain_messages():
@@ -300,9 +300,7 @@ def csv2tb(
     launch: LaunchId = None,
     time_start: Annotated[str | None, typer.Option(help="The earliest stamp to read, as Dec03_21-34-40.")] = None,
     time_end: Annotated[str | None, typer.Option(help="The latest stamp to read.")] = None,
-    processes: Annotated[
-        int | None, typer.Option("--processes", "-j", min=1, help="At most this many. By default, one for each core.")
-    ] = None,
+    processes: Processes = None,
 ) -> None:
     """Convert a run, a dump or grad_probe's output to TensorBoard event files. Converting again replaces them."""
     with plain_messages():

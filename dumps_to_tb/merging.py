@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -14,6 +12,7 @@ from dumps_to_tb.placement import Placement, place
 from dumps_to_tb.tables import row_groups
 from monitor.messages import warn
 from monitor.records.description import Description
+from monitor.records.grad_probe_reader import element_count
 from monitor.records.kinds import HISTOGRAM_PREFIX
 from monitor.records.msprobe_rows import COMMUNICATION
 from monitor.records.table import Bools, Floats, Ints, Objects, Table, object_column
@@ -161,7 +160,7 @@ def _sizes(table: Table) -> Floats:
 
 def _elements(texts: Objects) -> Floats:
     codes, shapes = pd.factorize(texts)
-    return np.array([math.prod(map(float, re.findall(r"\d+", shape))) for shape in shapes], dtype=np.float64)[codes]
+    return np.array(list(map(element_count, shapes)), dtype=np.float64)[codes]
 
 
 def _added_bins(parts: np.ndarray) -> Ints:

@@ -17,7 +17,7 @@ from dumps_to_tb import progress
 from dumps_to_tb.check.listening import Insecure, Listen, Senders, Silence, TlsPath, listening_from
 from dumps_to_tb.check.summary import to_json, to_text
 from dumps_to_tb.check.walk import Findings, check_dump
-from dumps_to_tb.console import plain_messages, print_result, say
+from dumps_to_tb.console import AsJson, plain_messages, print_result, say
 from dumps_to_tb.discovery import written_at
 from dumps_to_tb.dump_files import DumpFiles, dump_at, find_dump
 from monitor.accuracy.baseline import Baseline
@@ -36,7 +36,7 @@ def check(
     dump: Annotated[
         Path | None, typer.Argument(metavar="DUMP", help="A dump, one of its directories, or a dump.json.")
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on stdout.")] = False,
+    as_json: AsJson = False,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="OUT", help="For the results. By default, DUMP-check.")
     ] = None,

@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterator
 from functools import cached_property
 
 from dumps_to_tb.compare.calls import Call, Tensor
-from dumps_to_tb.compare.measures import measure
+from dumps_to_tb.compare.measures import MASKED, measure
 
 _MAX_REACHED = 48
 """A difference that passes more calls than this has lasted."""
@@ -33,7 +33,7 @@ class Flow:
         """For a tensor of the other dump."""
         highs, tensors = self._by_size.get(tensor.size, ((), ()))
         high = tensor.high or 0.0
-        slack = tolerance * max(abs(high), low if (low := abs(tensor.low or 0.0)) < 9e3 else 0.0)
+        slack = tolerance * max(abs(high), low if (low := abs(tensor.low or 0.0)) < -MASKED else 0.0)
         near = tensors[bisect_left(highs, high - slack) : bisect_right(highs, high + slack)]
         return any(measure(tensor, other, None).relative <= tolerance for other in near)
 

@@ -12,8 +12,8 @@ from dumps_to_tb.compare.calls import Tensor
 from monitor.diagnosis.origin_calls import is_floor
 
 _CHUNK = 2**20
-_MASKED = -9e3
-"""Below this on both sides, a masked element is the same whatever each dtype's lowest number is."""
+MASKED = -9e3
+"""A value below this may stand for -Inf, as in a mask, whatever its dtype's lowest number is."""
 
 
 class Elementwise(NamedTuple):
@@ -78,7 +78,7 @@ def measure(a: Tensor, b: Tensor, values: tuple[np.ndarray, np.ndarray] | None) 
 
 
 def _is_masked(tensor: Tensor) -> bool:
-    return (tensor.low or 0.0) < _MASKED and (tensor.low == -math.inf or is_floor(tensor.leaf))
+    return (tensor.low or 0.0) < MASKED and (tensor.low == -math.inf or is_floor(tensor.leaf))
 
 
 def _by_statistics(gap: Gap) -> None:
@@ -86,7 +86,7 @@ def _by_statistics(gap: Gap) -> None:
     extremes = [(a.high or 0.0, b.high or 0.0), (a.low or 0.0, b.low or 0.0)]
     # A mask's depth would drown all else, and depends on the dtype.
     if is_masked := _is_masked(a) and _is_masked(b):
-        extremes = [pair for pair in extremes if max(pair) > _MASKED]
+        extremes = [pair for pair in extremes if max(pair) > MASKED]
     if any(str(x) != str(y) for x, y in extremes if not math.isfinite(x + y)):
         gap.bulk = gap.spread = math.inf
         return
@@ -113,7 +113,7 @@ def _by_elements(gap: Gap, a: np.ndarray, b: np.ndarray) -> None:
             sums += x @ x, y @ y, error @ error, x @ y
             largest = np.maximum(largest, (error.max(), relative.max()))
             within += np.count_nonzero(relative < 0.001), np.count_nonzero(relative < 0.005)
-            kept = ~((x < _MASKED) & (y < _MASKED)) if _is_masked(gap.a) and _is_masked(gap.b) else slice(None)
+            kept = ~((x < MASKED) & (y < MASKED)) if _is_masked(gap.a) and _is_masked(gap.b) else slice(None)
             unmasked += [np.square(values[kept]).sum() for values in (x, y, error)]
         norm_a, norm_b, distance = np.sqrt(sums[:3])
         cosine = np.clip(sums[3] / norm_a / norm_b, -1, 1) if distance else 1.0

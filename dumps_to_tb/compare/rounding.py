@@ -13,7 +13,7 @@ from collections import deque
 from statistics import median
 
 from dumps_to_tb.compare.calls import Call, Tensor
-from dumps_to_tb.compare.measures import Gap
+from dumps_to_tb.compare.measures import MASKED, Gap
 from monitor.diagnosis.origin_calls import LOGARITHMS
 
 FLOAT32 = 4e-6
@@ -81,7 +81,7 @@ def excess(gap: Gap, noise: float, *, natural: float = 0.0, kinked: bool = False
     spread = max(noise * (_SPREAD if gap.elementwise else _EXTREMES), flips if kinked else 0.0)
     # Errors cancel in a norm only among the elements that carry it, and a trained model has a few huge ones.
     largest = max(abs(gap.a.high or 0.0), abs(gap.a.low or 0.0))
-    carrying = min(math.sqrt(size), max(1.0, 2.5 * gap.scale / largest)) if 0 < largest < 9e3 else math.sqrt(size)
+    carrying = min(math.sqrt(size), max(1.0, 2.5 * gap.scale / largest)) if 0 < largest < -MASKED else math.sqrt(size)
     bulk = noise * _BULK + spread / carrying
     if gap.elementwise is None and gap.a.dtype != "float64":
         bulk += size * 2.0**-33  # msprobe sums in float32
@@ -111,7 +111,7 @@ def has_kinks(call: Call) -> bool:
 
 def natural_output(call: Call, output: Tensor) -> float:
     """The norm that a forward call's output would have if nothing cancelled."""
-    inputs = [tensor for tensor in call.side("input") if tensor.is_float and (tensor.low or 0) > -9e3]
+    inputs = [tensor for tensor in call.side("input") if tensor.is_float and (tensor.low or 0) > MASKED]
     rms, root = max((tensor.rms for tensor in inputs), default=0.0), math.sqrt(output.size or 1)
     if call.operation.endswith("sum"):
         return rms * math.sqrt(max((tensor.size for tensor in inputs), default=0))

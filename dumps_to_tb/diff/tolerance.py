@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-import re
 from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
 
 from monitor.messages import InputError
+from monitor.records.grad_probe_reader import element_count
 from monitor.records.table import Bools, Floats, Table
 
 DEFAULT_RTOL = 1e-5
@@ -17,6 +17,7 @@ DEFAULT_RTOL = 1e-5
 
 _COUNTS = ("nans", "infs")
 _FRACTIONS = ("zeros", "softmax_max", "router_weight_similarity", "load")
+_element_count = lru_cache(maxsize=4096)(element_count)
 
 
 @dataclass(frozen=True)
@@ -112,9 +113,4 @@ def _finite_size(values: Floats) -> Floats:
 def _sizes(table: Table) -> Floats:
     if "shape" not in table.objects:
         return np.full(len(table), np.inf)
-    return np.fromiter(map(_size, table.objects["shape"]), np.float64, len(table))
-
-
-@lru_cache(maxsize=4096)
-def _size(shape: str) -> float:
-    return math.prod(map(float, re.findall(r"\d+", shape)))
+    return np.fromiter(map(_element_count, table.objects["shape"]), np.float64, len(table))
