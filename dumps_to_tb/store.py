@@ -8,7 +8,6 @@ from dumps_to_tb.discovery import RunFiles
 from dumps_to_tb.file_access import Keeping
 from dumps_to_tb.history import History
 from dumps_to_tb.verdicts import run_verdict
-from monitor.messages import InputError
 from monitor.records.incidents import Verdict
 from monitor.records.msprobe_rows import COMMUNICATION
 from monitor.records.table import Table
@@ -16,8 +15,6 @@ from monitor.records.table import Table
 
 class RunStore:
     def __init__(self, files: RunFiles) -> None:
-        if files.problems:
-            raise InputError(files.problems[0])
         access = Keeping()
         self._histories = {rank: History(files, rank, access) for rank in files.ranks}
         self._tables: dict[tuple[str, int], Table | None] = {}

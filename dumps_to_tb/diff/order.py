@@ -83,7 +83,7 @@ class StepOrder:
             # It is the mean over the micro-steps, so a forward that differs in any of them explains it.
             explained = any("micro_step" in kind_of(kind).keys and kind != "actv_grad" for kind in self._differing)
             return (_PASSES, np.inf if explained else 0, _LOSS, 0)
-        return _SCALARS.get(name.partition("/")[0] if name.startswith("lr/") else name, (_LOGGED, 1))
+        return _SCALARS.get("lr" if name.startswith("lr/") else name, (_LOGGED, 1))
 
     def _place(self, table: Table, row: int, entering: str) -> float:
         """What enters a module comes before all that happens inside it."""

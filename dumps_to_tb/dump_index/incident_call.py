@@ -69,9 +69,7 @@ def _by_the_monitor(incident: Incident, files: RunFiles, finder: DumpFinder) -> 
 
 def _users_dumps(output: Path, found: Found) -> Iterator[Path]:
     """Nearest first. One that lies nearer to another output directory belongs to that job."""
-    dumps = [
-        dump for dump in found.dumps if not MONITOR_DUMPS.fullmatch(dump.parent.name) or not rank_directory_of(dump)
-    ]
+    dumps = [dump for dump in found.dumps if not rank_directory_of(dump)]
     for dump in sorted(dumps, key=lambda dump: -_shared_depth(dump, output)):
         if all(_shared_depth(dump, other) <= _shared_depth(dump, output) for other in found.outputs):
             yield dump

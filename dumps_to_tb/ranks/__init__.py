@@ -14,7 +14,7 @@ from monitor.records.description import Description
 from monitor.records.incidents import Verdict
 from monitor.records.kinds import OWN_GRAD_NORM, OWN_TIME, WEIGHTS_DIGEST
 
-__all__ = ["RANK_RULES", "FileRows", "RankRows", "across_ranks"]
+__all__ = ["RANK_RULES", "FileRows", "across_ranks"]
 
 _RULES = ((outlier_rank, OWN_GRAD_NORM), (replica_drift, WEIGHTS_DIGEST), (straggler, OWN_TIME), (stopped_rank, None))
 RANK_RULES = tuple(rule.__name__ for rule, _ in _RULES)

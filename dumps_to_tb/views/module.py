@@ -23,7 +23,7 @@ def module(run: RunState, place: tuple[str, str] | None, search: str) -> dict[st
     known = run.rows.remembered("tensors", lambda: _tensors(run))
     names = matching(known, search)
     name = label(*parse(*place)[:2]) if place else max(names or known, key=lambda one: len(known[one]), default=None)
-    own = known.get(name or "", {}) if name is not None else {}
+    own = known.get(name, {}) if name is not None else {}
     if place and not has_modules(place[0]):
         own = {place[0]: [place[1]]} if place[1] in run.rows.layers.get(place[0], ()) else {}
     start = max(min(names.index(name) - MAX_MODULES // 2, len(names) - MAX_MODULES), 0) if name in names else 0
