@@ -27,6 +27,15 @@ export function picker(label, onPick, { isLabelShown = true } = {}) {
 }
 
 /**
+ * For a picker whose values are their own text.
+ * @param {(string | number)[]} values
+ * @returns {[string, string][]}
+ */
+export function plainOptions(values) {
+  return values.map((value) => [`${value}`, `${value}`]);
+}
+
+/**
  * @param {string} label
  * @param {string} placeholder
  * @param {(text: string) => void} onSearch Called when the typing pauses.

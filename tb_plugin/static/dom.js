@@ -67,6 +67,16 @@ export function statusBanner(tone, title, text) {
 }
 
 /**
+ * A verdict that names a place, with a button that leads there.
+ * @param {HTMLElement} content
+ * @param {string} action
+ * @param {() => void} onclick
+ */
+export function alertBanner(content, action, onclick) {
+  return element("div", { class: "banner error", role: "alert" }, content, element("button", { onclick }, action));
+}
+
+/**
  * What qualifies a verdict. A long list starts folded.
  * @param {string} title
  * @param {string[]} sentences

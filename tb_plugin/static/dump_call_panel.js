@@ -3,7 +3,7 @@
 import { changeDetector, element } from "./dom.js";
 import { downloadButton } from "./download.js";
 import { checkPart } from "./dump_check.js";
-import { DIRECTIONS, figure, heading, mark, sourceLine, table, typeOf } from "./dump_parts.js";
+import { DIRECTIONS, STATISTICS, figure, heading, mark, sourceLine, table, typeOf } from "./dump_parts.js";
 import { tensorPanel } from "./dump_tensor_panel.js";
 import { counted, whole } from "./words.js";
 
@@ -11,8 +11,6 @@ import { counted, whole } from "./words.js";
  * @typedef {import("./dump_api.js").Call} Call
  * @typedef {import("./dump_api.js").Slot} Slot
  */
-
-const STATISTICS = /** @type {const} */ (["min", "max", "mean", "norm"]);
 
 /** @param {(name: string) => void} goTo */
 export function callPanel(goTo) {

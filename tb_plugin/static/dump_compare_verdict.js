@@ -1,6 +1,6 @@
 /** What the comparison of two dumps found. */
 
-import { element, notes, statusBanner } from "./dom.js";
+import { alertBanner, element, notes, statusBanner } from "./dom.js";
 import { sourceLine } from "./dump_parts.js";
 import { listed } from "./words.js";
 
@@ -64,10 +64,5 @@ function finding({ first, first_within_rounding, extent, code, caveats }, onclic
     element("p", {}, first.message, first.module ? ` The call is in the module ${first.module}.` : ""),
     sourceLine(first.source, code),
   );
-  return element(
-    "div",
-    { class: "banner error", role: "alert" },
-    text,
-    element("button", { onclick }, "Show the call"),
-  );
+  return alertBanner(text, "Show the call", onclick);
 }

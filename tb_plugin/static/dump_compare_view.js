@@ -1,7 +1,7 @@
 /** Two dumps side by side: where they part, every aligned call of that step and rank, and the chosen pair. */
 
 import { get } from "./api.js";
-import { checkBox, picker, searchBox } from "./controls.js";
+import { checkBox, picker, plainOptions, searchBox } from "./controls.js";
 import { changeDetector, element } from "./dom.js";
 import { downloadButton } from "./download.js";
 import { allRows } from "./dump_api.js";
@@ -166,10 +166,7 @@ function sidePickers(selection, side, key) {
   const step = picker(`Step of ${side}`, (value) => selection.set({ [stepKey]: orAll(value) }));
   const rank = picker(`Rank of ${side}`, (value) => selection.set({ [rankKey]: orAll(value) }));
   /** @returns {[string, string][]} */
-  const options = (/** @type {number[]} */ numbers) => [
-    ["", "all"],
-    ...numbers.map((one) => /** @type {[string, string]} */ ([`${one}`, `${one}`])),
-  ];
+  const options = (/** @type {number[]} */ numbers) => [["", "all"], ...plainOptions(numbers)];
   return {
     element: element("div", { class: "toolbar side-pickers" }, dump.element, step.element, rank.element),
     /**

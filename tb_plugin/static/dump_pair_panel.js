@@ -3,7 +3,7 @@
 import { get } from "./api.js";
 import { element } from "./dom.js";
 import { downloadButton } from "./download.js";
-import { figure, heading, mark, sourceLine, table, typeOf } from "./dump_parts.js";
+import { STATISTICS, figure, heading, mark, sourceLine, table, typeOf } from "./dump_parts.js";
 
 /**
  * @typedef {import("./dump_api.js").PairRow} PairRow
@@ -13,7 +13,6 @@ import { figure, heading, mark, sourceLine, table, typeOf } from "./dump_parts.j
  */
 
 const SIDES = ["A", "B"];
-const STATISTICS = /** @type {const} */ (["min", "max", "mean", "norm"]);
 const MEASURES = /** @type {const} */ (["relative", "cosine", "max_error"]);
 
 /**

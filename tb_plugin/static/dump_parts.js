@@ -12,6 +12,7 @@ export const DIRECTIONS = {
   debug: "saved",
   "": "",
 };
+export const STATISTICS = /** @type {const} */ (["min", "max", "mean", "norm"]);
 const MARKS = { NaN: "nan", Inf: "inf", "-Inf": "minus-inf" };
 
 /**

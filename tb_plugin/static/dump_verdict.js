@@ -1,7 +1,7 @@
 /** A dump's verdict. It needs every step and rank, so the view goes on without it until it is there. */
 
 import { get } from "./api.js";
-import { changeDetector, element, notes, statusBanner } from "./dom.js";
+import { alertBanner, changeDetector, element, notes, statusBanner } from "./dom.js";
 import { sourceLine } from "./dump_parts.js";
 import { listed } from "./words.js";
 
@@ -81,12 +81,7 @@ function card({ rule, step, rank, phase, name, message, advice, source, code, ev
     ),
     sourceLine(source, code),
   );
-  return element(
-    "div",
-    { class: "banner error", role: "alert" },
-    text,
-    element("button", { onclick }, "Show the call"),
-  );
+  return alertBanner(text, "Show the call", onclick);
 }
 
 /** @param {DumpVerdict | undefined} verdict */

@@ -1,7 +1,7 @@
 /** The Dumps tab: a dump's verdict, the tree of its calls, and the chosen call. */
 
 import { get } from "./api.js";
-import { picker } from "./controls.js";
+import { picker, plainOptions } from "./controls.js";
 import { changeDetector, element, notes } from "./dom.js";
 import { callPanel } from "./dump_call_panel.js";
 import { callsPanel } from "./dump_calls_panel.js";
@@ -70,14 +70,8 @@ export function dumpsView(selection) {
       if (incident && selected.step !== null && !hasStep) dump = await open(incident);
       elsewhere.textContent = hasStep || selected.step === null ? "" : `This dump has no step ${selected.step}.`;
       part = { dump: id, step: dump.step, rank: dump.rank };
-      stepPicker.show(
-        dump.steps.map((one) => [`${one}`, `${one}`]),
-        `${dump.step}`,
-      );
-      rankPicker.show(
-        dump.ranks.map((one) => [`${one}`, `${one}`]),
-        `${dump.rank}`,
-      );
+      stepPicker.show(plainOptions(dump.steps), `${dump.step}`);
+      rankPicker.show(plainOptions(dump.ranks), `${dump.rank}`);
       check.show(dump.check);
       const untold = dump.caveats.filter((sentence) => !verdict.tells(sentence));
       if (caveatsChanged(untold)) caveats.replaceChildren(notes("Not recorded or not readable in this step", untold));

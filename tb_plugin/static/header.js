@@ -1,6 +1,6 @@
 /** The tabs of the views, and what they share: the run, the rank, the step and the zoom. */
 
-import { numberBox, picker } from "./controls.js";
+import { numberBox, picker, plainOptions } from "./controls.js";
 import { element } from "./dom.js";
 import { counted, runTitle, stepRange } from "./words.js";
 
@@ -78,10 +78,7 @@ export function header(selection, views) {
       state.textContent = opened?.steps ? `Recorded ${stepRange(...opened.steps)}${ending}` : "";
       if (!opened) return;
       const ranks = runs.find(({ id }) => id === selected.run)?.ranks ?? [];
-      rank.show(
-        ranks.map((one) => [`${one}`, `${one}`]),
-        `${selected.rank}`,
-      );
+      rank.show(plainOptions(ranks), `${selected.rank}`);
       all = opened.all_steps ?? [0, 0];
       shown = selected.steps ?? all;
       step.show(selected.step);

@@ -1,6 +1,6 @@
 /** What the heatmap shows, and how. */
 
-import { checkBox, numberBox, picker, searchBox } from "./controls.js";
+import { checkBox, numberBox, picker, plainOptions, searchBox } from "./controls.js";
 import { element } from "./dom.js";
 import { kindTitle } from "./words.js";
 
@@ -54,10 +54,7 @@ export function heatmapControls(selection) {
         run.kinds.map((kind) => [kind, kindTitle(kind)]),
         selected.kind ?? "",
       );
-      ops.show(
-        heatmap.ops.map((op) => [op, op]),
-        heatmap.op,
-      );
+      ops.show(plainOptions(heatmap.ops), heatmap.op);
       scales.show(SCALES, selected.scale);
       const depths = Array.from({ length: heatmap.deepest }, (_, at) => [`${at + 1}`, `At depth ${at + 1}`]);
       const options = /** @type {[string, string][]} */ ([["0", "As needed"], ...depths, [`${UNFOLDED}`, "Nothing"]]);

@@ -1,7 +1,7 @@
 /** All that was recorded of one module, on one axis of steps, beside the list of the modules. */
 
 import { chartSource } from "./api.js";
-import { picker, searchBox } from "./controls.js";
+import { picker, plainOptions, searchBox } from "./controls.js";
 import { changeDetector, element, keyed } from "./dom.js";
 import { rowList } from "./row_list.js";
 import { tensorRow } from "./tensor_row.js";
@@ -74,10 +74,7 @@ export function layerView(selection) {
       const ops = [...new Set(ofTensors)];
       const wanted = ops.find((one) => one === (statistic ?? op)) ?? ops[0];
       statistics.element.hidden = !ops.length;
-      statistics.show(
-        ops.map((one) => [one, one]),
-        wanted,
-      );
+      statistics.show(plainOptions(ops), wanted);
       const tensors = choices.choose(shown, place);
       const parts = rows(tensors.map(({ kind }) => kind));
       await Promise.all(

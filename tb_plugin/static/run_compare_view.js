@@ -1,8 +1,8 @@
 /** Two runs overlaid, and the point where they part. */
 
 import { Refused, chartSource, get } from "./api.js";
-import { picker } from "./controls.js";
-import { changeDetector, element, keyed, notes, statusBanner } from "./dom.js";
+import { picker, plainOptions } from "./controls.js";
+import { alertBanner, changeDetector, element, keyed, notes, statusBanner } from "./dom.js";
 import { lineFigure } from "./figure.js";
 import { stepSpan, upright } from "./step_axis.js";
 import { kindTitle, layerTitle, runTitle, statisticTitle } from "./words.js";
@@ -16,10 +16,7 @@ import { kindTitle, layerTitle, runTitle, statisticTitle } from "./words.js";
  */
 
 /** @type {[string, string][]} */
-const TOLERANCES = [
-  ["", "default"],
-  ...["0", "1e-6", "1e-4", "1e-3", "1e-2", "1e-1"].map((one) => /** @type {[string, string]} */ ([one, one])),
-];
+const TOLERANCES = [["", "default"], ...plainOptions(["0", "1e-6", "1e-4", "1e-3", "1e-2", "1e-1"])];
 
 /**
  * @param {Selection} selection
@@ -173,6 +170,5 @@ function finding({ parted, first, places, verdict, extent, caveats }, selection)
     element("p", {}, values),
     element("p", { class: "muted" }, text),
   );
-  const button = element("button", { onclick }, "Show in A's heatmap");
-  return [element("div", { class: "banner error", role: "alert" }, words, button), ...lists];
+  return [alertBanner(words, "Show in A's heatmap", onclick), ...lists];
 }
