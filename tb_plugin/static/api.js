@@ -22,6 +22,7 @@
  * @property {string} name
  * @property {string} message
  * @property {string} advice
+ * @property {string | null} source
  * @property {{rule: string, step: number, phase: string, name: string, message: string}[]} effects
  * @property {[label: string, text: string][]} evidence
  * @property {[label: string, text: string][]} notes Its call, batch, last checkpoint and action.
@@ -34,6 +35,7 @@
  * @property {Range | null} steps Of that rank.
  * @property {Range | null} all_steps
  * @property {boolean | null} closed Null for msprobe's runs, which do not say.
+ * @property {string | null} host
  * @property {number[]} restarts The first step of each launch after the first.
  * @property {string[]} endings Of the ranks that did not finish.
  * @property {string[]} kinds
@@ -72,6 +74,7 @@
  * @property {number[]} [ranks] Where an axis has them,
  * @property {(number | null)[][]} [rank] with each cell's own.
  * @property {number | null} [at_step]
+ * @property {{step: number, row: number, layer: string | null, rank?: number}[]} marks Where incidents began.
  * @property {{step: number, row: number, layer: string | null, rank?: number, began: boolean, text: string}[]} anomalies
  *
  * @typedef {{step: number[], low: number[], high: number[], non_finite: Record<NonFinite, number[]>}} Line

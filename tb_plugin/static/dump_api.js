@@ -32,7 +32,7 @@
  *   standard: string, reference_dtype: string, measures: Record<string, number | string>}[]}} CheckVerdict
  *
  * @typedef {object} DumpVerdict
- * @property {(import("./api.js").Incident & {source: string | null, code: string, evidence: any})[]} incidents
+ * @property {(import("./api.js").Incident & {code: string, evidence: any})[]} incidents
  * @property {string | null} checked
  * @property {string | null} refusal Why nothing could be checked.
  * @property {string[]} damage
