@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
@@ -53,11 +54,20 @@ def mindspore_reference(prefix: str, name: str, keywords: Collection[str]) -> Fu
     differs = family in _DIFFERENT or family in known.LAYERS - _SAME_LAYERS
     if function is None or (differs and not prefix.startswith(("Mint", "Torch"))):
         raise CannotCheck("It has no counterpart in torch with the same meaning. --references can give it one.")
-    return partial(_translated, function)
+    return partial(_translated, _without_old_switches(function))
 
 
 def _translated(function: Function, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **{_KEYWORDS.get(key, key): value for key, value in kwargs.items()})
+
+
+def _without_old_switches(function: Function) -> Function:
+    """torch's losses take `size_average` and `reduce` where MindSpore's take the arguments that follow them."""
+    names = list(inspect.signature(function).parameters) if inspect.isfunction(function) else []
+    if "size_average" not in names:
+        return function
+    names = [name for name in names if name not in ("size_average", "reduce")]
+    return lambda *args, **kwargs: function(**dict(zip(names[: len(args)], args, strict=True)), **kwargs)
 
 
 def _reduction(function: Function) -> Function:
@@ -80,16 +90,8 @@ def _transpose(input: Tensor, *axes: Any, **kwargs: Any) -> Tensor:
     return input.permute(order or list(reversed(range(input.dim()))))
 
 
-def _cross_entropy(
-    input: Tensor,
-    target: Tensor,
-    weight: Tensor | None = None,
-    ignore_index: int = -100,
-    reduction: str = "mean",
-    label_smoothing: float = 0.0,
-) -> Tensor:
-    options = {"ignore_index": ignore_index, "reduction": reduction, "label_smoothing": label_smoothing}
-    return _classes(functional.cross_entropy)(input, target, weight, **options)
+def _flatten(input: Tensor, order: str = "C", *, start_dim: int = 1, end_dim: int = -1) -> Tensor:
+    return (_transpose(input) if order == "F" else input).flatten(start_dim, end_dim)
 
 
 def _softmax(function: Function) -> Function:
@@ -115,7 +117,8 @@ def _classes(function: Function) -> Function:
     """MindSpore takes classes as int32."""
 
     def loss(input: Tensor, target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        return function(input, target if target.is_floating_point() else target.long(), *args, **kwargs)
+        classes = target if target.is_floating_point() else target.long()
+        return _without_old_switches(function)(input, classes, *args, **kwargs)
 
     return loss
 
@@ -153,10 +156,11 @@ _OWN: dict[str, Function] = {
     "Tensor.new_ones": lambda input, size, dtype=None: input.new_ones(size, dtype=dtype),
     "Functional.dense": functional.linear,
     "Functional.gather": _gather,
-    "Functional.flatten": lambda input, order="C", *, start_dim=1, end_dim=-1: input.flatten(start_dim, end_dim),
+    "Functional.flatten": _flatten,
+    "Functional.meshgrid": partial(torch.meshgrid, indexing="xy"),
     "expand_dims": lambda input, axis: input.unsqueeze(axis),
     "Functional.leaky_relu": lambda input, alpha=0.2: functional.leaky_relu(input, alpha),
-    "cross_entropy": _cross_entropy,
+    "cross_entropy": _classes(functional.cross_entropy),
     "MintFunctional.nll_loss": _classes(functional.nll_loss),
     "MintFunctional.batch_norm": _batch_norm,
     **{

@@ -118,6 +118,30 @@ def test_mindspore_calls(tmp_path):
     dump.expect_only_the_second_of_each_to_fail()
 
 
+def test_mindspores_losses_take_their_reduction_by_position(tmp_path):
+    dump, (x, y), classes = Written(tmp_path / "dump", "mindspore"), values(2, 4, 4), np.array([1, 0, 3, 2], np.int32)
+    gap, chance, truth = np.abs(x.astype(float) - y), 1 / (1 + np.exp(-x.astype(float))), np.float32(y > 0)
+    dump.add("Functional.mse_loss", [x, y, "sum"], {}, (gap**2).sum())
+    dump.add("MintFunctional.l1_loss", [x, y, "none"], {}, gap)
+    dump.add("MintFunctional.smooth_l1_loss", [x, y, "sum", 16.0], {}, (gap**2).sum() / 32)
+    entropy = -np.log(np.where(truth, chance, 1 - chance)).sum()
+    dump.add("MintFunctional.binary_cross_entropy_with_logits", [x, truth, None, "sum"], {}, entropy)
+    dump.add("MintFunctional.nll_loss", [x, classes, None, 1, "none"], {}, -x[range(4), classes] * (classes != 1))
+    dump.add(
+        "Functional.cross_entropy", [x, classes, None, 1, "sum"], {}, -np.log(softmax(x))[[1, 2, 3], [0, 3, 2]].sum()
+    )
+    dump.expect_only_the_second_of_each_to_fail()
+
+
+def test_mindspore_has_other_defaults_for_grids_and_another_order_to_flatten(tmp_path):
+    dump, (x, y), cube = Written(tmp_path / "dump", "mindspore"), values(2, 4), values(2, 3, 4)
+    dump.add("Functional.meshgrid", [x, y], {}, *np.meshgrid(x, y))
+    dump.add("Functional.meshgrid", [x, y], {"indexing": "ij"}, *np.meshgrid(x, y, indexing="ij"))
+    dump.add("Functional.flatten", [cube], {}, cube.reshape(2, 12))
+    dump.add("Functional.flatten", [cube, "F"], {}, cube.T.reshape(4, 6))
+    dump.expect_only_the_second_of_each_to_fail()
+
+
 def test_mindspores_batch_norm_and_max_pool(tmp_path):
     dump, (x, given), (scale, bias, mean) = Written(tmp_path / "dump", "mindspore"), values(2, 2, 3, 4, 4), values(3, 3)
     operands, each = [x, scale, bias, mean, np.ones(3, np.float32)], np.s_[:, None, None]
