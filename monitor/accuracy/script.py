@@ -221,4 +221,7 @@ def _call_text(call: Call) -> str:
             return f"{{{', '.join(f'{key!a}: {written(item)}' for key, item in value.items())}}}"
         return f"float('{value}')" if isinstance(value, float) and not math.isfinite(value) else ascii(value)
 
-    return f"{function}({', '.join([*map(written, args), *([f'**{written(kwargs)}'] if kwargs else [])])})"
+    positional, keywords = ", ".join(map(written, args)), f"**{written(kwargs)}" if kwargs else ""
+    if package == "mindspore" and prefix.startswith("Primitive"):  # a class, and the keywords are its attributes
+        return f"{function}({keywords})({positional})"
+    return f"{function}({', '.join(filter(None, (positional, keywords)))})"

@@ -1,6 +1,7 @@
 """Operators that torch does not have: Ascend's, MindSpore's and one's own. NumPy computes what they returned."""
 
 import json
+import subprocess
 
 import numpy as np
 import pytest
@@ -34,9 +35,9 @@ class Written:
                 sides = {"input": gradients[:1], "output": [np.float32(one * factor) for one in gradients[1:]]}
                 self.data[f"{name}.backward"] = self._described(sides)
 
-    def expect_only_the_second_of_each_to_fail(self):
+    def expect_only_the_second_of_each_to_fail(self, *options):
         (self.path / "dump.json").write_text(json.dumps({"task": "tensor", "data": self.data}))
-        calls = check(self.path)
+        calls = check(self.path, *options)
         expected = {name: ("pass", "error")[int(name.split(".")[-2]) % 2] for name in self.data}
         found = {name: call["status"] for name, call in calls.items()}
         assert found == expected, [(name, calls[name]["message"]) for name in found if found[name] != expected[name]]
@@ -170,6 +171,16 @@ def test_mindspore_takes_the_dtype_of_a_new_tensor_by_position(tmp_path):
     for name in ("ones", "eye", "zeros"):
         dump.data[f"Functional.{name}.0.forward"]["input_args"][-1] = {"type": "mindspore.dtype", "value": "Float32"}
     dump.expect_only_the_second_of_each_to_fail()
+
+
+@pytest.mark.slow
+def test_the_script_of_a_primitive_runs_in_mindspore(tmp_path, mindspore_python):
+    dump, (x, y) = Written(tmp_path / "dump", "mindspore"), values(2, 4, 4)
+    dump.add("Primitive.matmul.MatMul", [x, y], {"transpose_a": False, "transpose_b": True}, x @ y.T)
+    dump.expect_only_the_second_of_each_to_fail("-o", tmp_path / "check", "--scripts")
+    (script,) = (tmp_path / "check" / "scripts").glob("*.py")
+    done = subprocess.run([mindspore_python, script], capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0 and "It is right on cpu." in done.stdout, done.stderr
 
 
 def test_upstreams_dumps_say_what_is_missing_to_run_them(samples, tmp_path):
