@@ -101,9 +101,10 @@ def _adapted(function: Function, family: str, call: Call) -> Function:
     """Puts back what a dump, or a change of precision, loses."""
     if family in ("getitem", "setitem"):
         return partial(_indexing, function, next((output.shape for output in arrays_in(call.outputs)), None))
-    if family == "rms_norm" and call.framework == "pytorch" and list(call.args[3:]) in ([], [None]):
+    has_eps = any(one is not None for one in (*call.args[3:], call.kwargs.get("eps")))
+    if family == "rms_norm" and call.framework == "pytorch" and not has_eps:
         eps = torch.finfo(torch.float64 if call.inputs[0].dtype == "float64" else torch.float32).eps
-        return lambda *args, **kwargs: function(*args[:3], **kwargs | {"eps": call.kwargs.get("eps") or eps})
+        return lambda *args, **kwargs: function(*args[:3], **kwargs | {"eps": eps})
     return function
 
 

@@ -45,6 +45,11 @@ def test_no_error_in_correct_operators_of_many_kinds(tmp_path, precision, task):
     assert len(without_excuse(calls)) <= 0.02 * len(having("pass", calls)), without_excuse(calls)
 
 
+def test_rms_norm_may_have_an_eps_of_zero(tmp_path):
+    x = 1e-3 * torch.randn(4, 8)
+    assert unexplained(check(dumped(tmp_path, lambda: [F.rms_norm(x, [8], eps=eps) for eps in (0.0, None)]))) == []
+
+
 FAULTS = {
     "half sums": ((aten.addmm, wrong.half_sums, 1), "Functional.linear.1.forward"),
     "other gelu": ((aten.gelu, wrong.other_gelu), "Functional.gelu.0.forward"),
