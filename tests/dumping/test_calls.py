@@ -429,3 +429,15 @@ def test_module_dump_takes_a_module_as_a_unit(dumping):
         y.sum().backward()
     assert dumping.files().names("forward") == ["Module.unit.Sequential.forward.0", "Tensor.sum.0.forward"]
     assert_value(dumping.files()["Module.unit.Sequential.backward.0"]["output"][0], x.grad)
+
+
+def test_an_interrupted_unit_keeps_its_entry(dumping):
+    class Interrupted(nn.Module):
+        def forward(self, x):
+            raise KeyboardInterrupt
+
+    module, x = Interrupted(), torch.randn(3)
+    with dumping.step(), pytest.raises(KeyboardInterrupt):
+        module_dump(module, "unit")
+        module(x)
+    assert_value(dumping.files()["Module.unit.Interrupted.forward.0"]["input_args"][0], x)

@@ -70,6 +70,7 @@ class Tracer(tracer.Tracer):
             force_eager(self)
 
     def _finish_calls(self) -> None:
+        self._unit.finish()
         self._modules.finish()
         self.context.backward.finish()
         if self.context.watch:
