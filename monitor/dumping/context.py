@@ -4,17 +4,14 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 from monitor.dumping.collector import Collector
+from monitor.dumping.patches import Handle
 from monitor.dumping.stacks import Stacks
 from monitor.dumping.values import Tensors
 
 Hook = Callable[..., None]
-
-
-class Handle(Protocol):
-    def remove(self) -> None: ...
 
 
 class Context(ABC):

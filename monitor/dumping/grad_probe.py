@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 
 from monitor.config.dump_settings import DumpSettings
-from monitor.dumping.context import Handle
 from monitor.dumping.disk import TENSOR_SHARE, Budget
 from monitor.dumping.disk_thread import DiskThread, StallError
+from monitor.dumping.patches import Handle, remove_all
 from monitor.messages import InputError, did_you_mean, logger
 from monitor.recording.exits import close_at_exit
 from monitor.recording.readings import Reading
@@ -45,8 +45,7 @@ class GradProbe(ABC):
 
     def close(self, failure: BaseException | None = None) -> None:
         self._closed = True
-        while self._handles:
-            self._handles.pop().remove()
+        remove_all(self._handles)
         self._thread.close()
 
     abandon = close

@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 _ABSENT = object()
+
+
+class Handle(Protocol):
+    def remove(self) -> None: ...
 
 
 class Patch:
@@ -50,3 +54,21 @@ class Patch:
 
 
 _removed: list[Patch] = []
+
+
+def remove_all(handles: list[Any]) -> None:
+    """Empties a list of `Handle`s, the newest first."""
+    while handles:
+        handles.pop().remove()
+
+
+def after_wait(kind: Any, hook: Callable[[Any], object]) -> Patch:
+    """`hook` is given each collective's handle of this class whose `wait` has returned."""
+    real_wait = kind.wait
+
+    def wait(handle: Any, *args: Any, **kwargs: Any) -> Any:
+        result = real_wait(handle, *args, **kwargs)
+        hook(handle)
+        return result
+
+    return Patch(kind, "wait", wait)

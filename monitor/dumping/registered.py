@@ -8,7 +8,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from monitor.dumping.patches import Patch
+from monitor.dumping.patches import Patch, remove_all
 from monitor.dumping.tracer import Tracer
 from monitor.messages import InputError, did_you_mean, warn
 
@@ -40,13 +40,11 @@ class RegisteredFunctions:
     def restore(self, owner: Any, name: str) -> None:
         if (id(owner), name) not in self._patches:
             warn(f"{name!r} was not registered, so there is nothing to restore.")
-        for patch in self._patches.pop((id(owner), name), ()):
-            patch.remove()
+        remove_all(self._patches.pop((id(owner), name), []))
 
     def restore_all(self) -> None:
         while self._patches:
-            for patch in self._patches.popitem()[1]:
-                patch.remove()
+            remove_all(self._patches.popitem()[1])
 
     def _wrap(self, label: str, function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function, updated=())

@@ -8,7 +8,8 @@ from functools import partial
 from typing import Any
 
 from monitor.dumping.collector import Call
-from monitor.dumping.context import Context, Handle
+from monitor.dumping.context import Context
+from monitor.dumping.patches import Handle, remove_all
 from monitor.dumping.values import NULL, Describer, Keys
 
 _SLOT = "\1"  # JSON text never holds one
@@ -66,8 +67,7 @@ class SavedValues:
 
     def _end(self, gradients: _Gradients) -> None:
         self._waiting.remove(gradients)
-        for handle in gradients.handles:
-            handle.remove()
+        remove_all(gradients.handles)
         start, *rest = gradients.template.split(_SLOT)
         filled = (f"{text or NULL}{after}" for text, after in zip(gradients.slots, rest, strict=True))
         gradients.call.content = start + "".join(filled)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
-from monitor.dumping.patches import Patch
+from monitor.dumping.patches import Patch, remove_all
 
 
 class Instances:
@@ -23,8 +23,7 @@ class Instances:
                 found(one)
 
     def remove(self) -> None:
-        while self._patches:
-            self._patches.pop().remove()
+        remove_all(self._patches)
 
     def _telling(self, initialise: Callable[..., None]) -> Callable[..., None]:
         @wraps(initialise)

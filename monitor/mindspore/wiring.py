@@ -13,6 +13,7 @@ from typing import Any, Protocol
 from mindspore import nn
 
 from monitor.config.selection import select
+from monitor.dumping.patches import remove_all
 from monitor.mindspore.backward import AfterBackward
 from monitor.mindspore.compiled_hooks import CompiledHooks
 from monitor.mindspore.forward import Modes
@@ -148,8 +149,7 @@ class Wiring:
         for port in self._ports:
             port.listener, port.redirect = lambda _groups, _token: None, None
         self._ports.clear()
-        while self._handles:
-            self._handles.pop().remove()
+        remove_all(self._handles)
 
     def _shield(self, callback: Hook, part: str) -> Hook:
         return shield(callback, partial(self._listener.recorder.fail, part), self._listener.on_host)

@@ -8,7 +8,7 @@ from typing import Any
 from mindspore import Tensor
 
 from monitor.dumping.collector import Call
-from monitor.dumping.patches import Patch
+from monitor.dumping.patches import Patch, after_wait
 from monitor.mindspore.dump.context import Context
 from monitor.recording.nested import instances_in
 
@@ -34,7 +34,7 @@ class Transfers:
         written = [*args, *(value for value in kwargs.values() if instances_in(Tensor, value))]
         self._open.append(_Transfer(call, returned if instances_in(Tensor, returned) else written, handles))
         for kind in set(map(type, handles)) - set(self._patches):
-            self._watch_waits(kind)
+            self._patches[kind] = after_wait(kind, self._after_wait)
         self._waited(None)
 
     def finish(self) -> None:
@@ -45,16 +45,6 @@ class Transfers:
     def release(self) -> None:
         while self._patches:
             self._patches.popitem()[1].remove()
-
-    def _watch_waits(self, kind: Any) -> None:
-        real_wait, after_wait = kind.wait, self._after_wait
-
-        def wait(handle: Any, *args: Any, **kwargs: Any) -> Any:
-            result = real_wait(handle, *args, **kwargs)
-            after_wait(handle)
-            return result
-
-        self._patches[kind] = Patch(kind, "wait", wait)
 
     def _waited(self, handle: Any) -> None:
         for transfer in list(self._open):

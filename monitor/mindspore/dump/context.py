@@ -11,8 +11,9 @@ from mindspore import Tensor
 
 from monitor.dumping import context
 from monitor.dumping.collector import Collector
-from monitor.dumping.context import Handle, Hook
+from monitor.dumping.context import Hook
 from monitor.dumping.gradients import BackwardEntries
+from monitor.dumping.patches import Handle
 from monitor.dumping.stacks import Stacks
 from monitor.mindspore.arrays import device_target, dtype_name, executor, wait
 from monitor.mindspore.dump.compiled import TensorHook, hidden

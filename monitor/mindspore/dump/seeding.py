@@ -11,7 +11,7 @@ from mindspore import mint, nn, ops
 from mindspore.common.seed import _get_graph_seed
 from mindspore.ops._primitive_cache import _PRIM_CACHE
 
-from monitor.dumping.patches import Patch
+from monitor.dumping.patches import Patch, remove_all
 from monitor.dumping.seeding import NPU_ENVIRONMENT
 from monitor.mindspore.arrays import device_target
 
@@ -27,8 +27,7 @@ def seed_all(seed: int, deterministic: bool, rm_dropout: bool) -> None:
         ms.set_deterministic(deterministic)
     if device_target() == "Ascend":
         os.environ.update(NPU_ENVIRONMENT)
-    while _patches:
-        _patches.pop().remove()
+    remove_all(_patches)
     _patches.append(Patch(ops.Dropout, "__init__", _seeded(ops.Dropout.__init__)))
     _PRIM_CACHE.clear()  # its kernels would go on from where they were
     if rm_dropout:

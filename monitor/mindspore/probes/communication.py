@@ -14,7 +14,7 @@ import mindspore as ms
 from mindspore import ops
 from mindspore._c_expression import CommHandle
 
-from monitor.dumping.patches import Patch
+from monitor.dumping.patches import Patch, after_wait, remove_all
 from monitor.mindspore.graphs import Runtime
 from monitor.mindspore.nested import tensors_in
 from monitor.mindspore.probe import Context, Probe
@@ -75,11 +75,10 @@ class Communication(Probe):
             if kind := getattr(ops.operations.comm_ops, name, None) or getattr(ops.auto_generate, name, None):
                 self._patches.append(Patch(kind, "__call__", self._around(kind.__call__, *description)))
         for kind in CommHandle.__subclasses__():
-            self._patches.append(Patch(kind, "wait", self._after_wait(kind.wait)))
+            self._patches.append(after_wait(kind, self._on_waited))
 
     def detach(self) -> None:
-        while self._patches:
-            self._patches.pop().remove()
+        remove_all(self._patches)
 
     def between_steps(self) -> None:
         if self._open:
@@ -119,15 +118,8 @@ class Communication(Probe):
 
         return around
 
-    def _after_wait(self, wait: Callable[..., Any]) -> Any:
-        def after_wait(handle: Any, *args: Any, **kwargs: Any) -> Any:
-            result = wait(handle, *args, **kwargs)
-            self._on_waited(getattr(handle, "handle", None))
-            return result
-
-        return after_wait
-
-    def _waited(self, handle: Any) -> None:
+    def _waited(self, wrapper: Any) -> None:
+        handle = getattr(wrapper, "handle", None)
         done = [one for one in self._open if one[0] is handle]
         self._open = [one for one in self._open if one[0] is not handle]
         for _, origin, name, outputs in done:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from monitor.dumping.patches import Patch
+from monitor.dumping.patches import Patch, after_wait
 from monitor.pytorch.dump.apis import Api, Role, Writes
 from monitor.pytorch.dump.call_sites import caller_of
 from monitor.pytorch.dump.calls import ApiCalls, Running
@@ -84,7 +84,7 @@ class Collectives:
         for transfer in begun:
             transfer.calls_left -= 1
             if is_async:
-                self._watch_waits()
+                self._patch = self._patch or after_wait(dist.Work, self._after_wait)
                 if isinstance(work, dist.Work) and type(work).__name__ != "_IllegalWork":
                     transfer.works.append(work)
                 else:
@@ -95,18 +95,6 @@ class Collectives:
         for transfer in begun:
             self._transfers.remove(transfer)
             self._calls.end_raised(transfer.running, error)
-
-    def _watch_waits(self) -> None:
-        if self._patch is not None:
-            return
-        real_wait, after_wait = dist.Work.wait, self._after_wait
-
-        def wait(work: Any, *args: Any, **kwargs: Any) -> Any:
-            result = real_wait(work, *args, **kwargs)
-            after_wait(work)
-            return result
-
-        self._patch = Patch(dist.Work, "wait", wait)
 
     def _waited(self, work: Any) -> None:
         owners = [transfer for transfer in self._transfers if any(own is work for own in transfer.works)]

@@ -13,6 +13,7 @@ from torch.compiler import is_compiling
 from monitor.dumping import context
 from monitor.dumping.collector import Call, Collector
 from monitor.dumping.gradients import BackwardEntries
+from monitor.dumping.patches import Handle
 from monitor.dumping.stacks import Stacks
 from monitor.dumping.watch import Watch
 from monitor.pytorch.dump.tensors import TorchTensors
@@ -59,7 +60,7 @@ class Context(context.Context):
     def needs_gradient(self, value: Any) -> bool:
         return isinstance(value, Tensor) and value.requires_grad
 
-    def hook_tensor(self, tensor: Any, hook: Hook, *args: Any) -> context.Handle:
+    def hook_tensor(self, tensor: Any, hook: Hook, *args: Any) -> Handle:
         return tensor.register_hook(tensor_hook(hook, *args))
 
     def backward_number(self) -> int:

@@ -13,6 +13,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.utils.hooks import RemovableHandle
 
+from monitor.dumping.patches import remove_all
 from monitor.pytorch.dump.context import Context
 from monitor.pytorch.dump.interception import Interception
 from monitor.pytorch.dump.modules import ModuleCalls
@@ -50,8 +51,7 @@ class EveryModule:
         self._filter = warnings.filters[0]
 
     def detach(self) -> None:
-        while self._handles:
-            self._handles.pop().remove()
+        remove_all(self._handles)
         with suppress(ValueError):
             warnings.filters.remove(self._filter)  # type: ignore[attr-defined]
         self._roots = self._members = ()

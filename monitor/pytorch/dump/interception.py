@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from monitor.dumping.patches import Patch
+from monitor.dumping.patches import Patch, remove_all
 from monitor.pytorch.dump.apis import Api, Role, Writes, api_of
 from monitor.pytorch.dump.calls import ApiCalls
 from monitor.pytorch.dump.collectives import Collectives
@@ -50,8 +50,7 @@ class Interception(Mode):
         self.end_opaque()
         self.leave_stack()
         self.collectives.detach()
-        while self._patches:
-            self._patches.pop().remove()
+        remove_all(self._patches)
 
     @property
     def is_stale(self) -> bool:

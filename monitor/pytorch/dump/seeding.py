@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from monitor.dumping.patches import Patch
+from monitor.dumping.patches import Patch, remove_all
 from monitor.dumping.seeding import NPU_ENVIRONMENT, with_zero
 
 _DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
@@ -26,8 +26,7 @@ def seed_all(seed: int, deterministic: bool, rm_dropout: bool) -> None:
         torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = True, False
     if hasattr(torch, "npu"):
         os.environ.update(NPU_ENVIRONMENT)
-    while _patches:
-        _patches.pop().remove()
+    remove_all(_patches)
     if rm_dropout:
         _remove_dropout()
 

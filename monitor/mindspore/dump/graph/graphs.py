@@ -13,7 +13,7 @@ from mindspore.graph.api import _CellGraphExecutor, _JitExecutor
 
 from monitor.config.dump_settings import DumpSettings
 from monitor.dumping.collector import Collector
-from monitor.dumping.patches import Patch
+from monitor.dumping.patches import Patch, remove_all
 from monitor.messages import logger
 from monitor.mindspore import arrays
 from monitor.mindspore.dump.cells import OPTIMIZERS
@@ -69,10 +69,8 @@ class Graphs:
             close_at_exit(self)
 
     def stop(self) -> None:
-        while self._patches:
-            self._patches.pop().remove()
-        while self._hooks:
-            self._hooks.pop().remove()
+        remove_all(self._patches)
+        remove_all(self._hooks)
         entries, self._entries, self._cells = self._entries, None, {}
         if entries:
             entries.close()
