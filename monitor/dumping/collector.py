@@ -175,6 +175,13 @@ class Collector:
         else:
             self._write(call)
 
+    def end_returned(self, call: Call, outputs: list[Any]) -> None:
+        try:
+            if self.filter.output:
+                self.read(call, "output", outputs)
+        finally:
+            self.end(call)
+
     def end_raised(self, call: Call, error: type[BaseException]) -> None:
         if call.content is not None:
             call.content.update(output="[]", raised=json.dumps(error.__name__))

@@ -28,6 +28,12 @@ NO_STATISTICS = '"Max": null, "Min": null, "Mean": null, "Norm": null'
 Keys = tuple[Any, ...]
 
 
+class Unread(NamedTuple):
+    """A tensor whose elements mean nothing yet."""
+
+    tensor: Any
+
+
 class Late(NamedTuple):
     """A tensor's text, but for the statistics that are still on its device."""
 
@@ -82,6 +88,10 @@ def tensor_head(kind: str, dtype: Any, shape: tuple[int, ...]) -> str:
     return f'{{"type": "{kind}", "dtype": {quoted(str(dtype))}, "shape": {list(shape)}, '
 
 
+def tensor_tail(members: Mapping[str, Any]) -> str:
+    return f", {json.dumps(members)[1:]}" if members else "}"
+
+
 def statistics_text(reading: Reading) -> str:
     norm, low, high, mean, _, nans, infs = reading.source.result()[reading.row].tolist()
     dtype, shown_norm = reading.dtype, norm if reading.shape else high
@@ -106,6 +116,12 @@ def with_member(text: str, key: str, value: Any) -> str:
 
 def typed(kind: str, value: Any) -> str:
     return json.dumps({"type": kind, "value": value})
+
+
+def as_outputs(result: Any, unread: type | None = None) -> list[Any]:
+    """An entry's `output`. Those of the type `unread` are memory that nothing has written yet."""
+    outputs = list(result) if isinstance(result, (tuple, list)) else [result]
+    return [Unread(one) if isinstance(one, unread) else one for one in outputs] if unread else outputs
 
 
 class Describer:

@@ -13,14 +13,14 @@ from mindspore import Tensor
 
 from monitor.dumping.collector import Call
 from monitor.dumping.risks import LEAST_RISK
+from monitor.dumping.values import as_outputs
 from monitor.mindspore.arrays import executor
 from monitor.mindspore.dump.apis import Api
 from monitor.mindspore.dump.cells import OPTIMIZERS, children, label_of, named_cells, own_parameters
 from monitor.mindspore.dump.collectives import Transfers
 from monitor.mindspore.dump.context import Context
 from monitor.mindspore.dump.routes import Routes, Source, passed_through, route_of
-from monitor.mindspore.dump.tensors import Unread
-from monitor.recording.nested import instances_in
+from monitor.mindspore.nested import tensors_in
 
 
 @dataclass(slots=True, eq=False)
@@ -154,12 +154,12 @@ class Calls:
             collector.read(call, "input_args", running.args, may_change=True)
             collector.read(call, "input_kwargs", running.kwargs, may_change=True)
         if call.backward_listed and executor.enable_grad():
-            running.sources = self._routes.sources(instances_in(Tensor, (running.args, running.kwargs)))
+            running.sources = self._routes.sources(tensors_in((running.args, running.kwargs)))
             running.first_node = self._routes.next_node
         return call
 
     def _end(self, running: Running, result: Any) -> None:
-        call, api, collector = running.call, running.subject, self._collector
+        call, api = running.call, running.subject
         if call is None:
             return
         if not call.is_module and api.communicates:
@@ -167,16 +167,10 @@ class Calls:
         else:
             if result is None and not call.is_module and api.in_place and running.args:
                 result = running.args[0]
-            outputs = list(result) if isinstance(result, tuple | list) else [result]
-            if not call.is_module and api.unread_output:
-                outputs = [Unread(output) if isinstance(output, Tensor) else output for output in outputs]
-            try:
-                if collector.filter.output:
-                    collector.read(call, "output", outputs)
-            finally:
-                collector.end(call)
+            is_unread = not call.is_module and api.unread_output
+            self._collector.end_returned(call, as_outputs(result, Tensor if is_unread else None))
         if (inputs := running.sources) is not None:
-            self._follow(call, inputs, self._routes.sources(instances_in(Tensor, result)), running.first_node)
+            self._follow(call, inputs, self._routes.sources(tensors_in(result)), running.first_node)
 
     def _follow(self, call: Call, inputs: list[Source], outputs: list[Source], first_node: int) -> None:
         backward = self._context.backward

@@ -9,8 +9,9 @@ from mindspore import Tensor
 
 from monitor.dumping.collector import Call
 from monitor.dumping.patches import Patch, after_wait
+from monitor.dumping.values import as_outputs
 from monitor.mindspore.dump.context import Context
-from monitor.recording.nested import instances_in
+from monitor.mindspore.nested import tensors_in
 
 
 @dataclass(eq=False)
@@ -29,10 +30,10 @@ class Transfers:
 
     def returned(self, call: Call, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         """Some return their result, with or without a handle. The others write to their arguments."""
-        returned = list(result) if isinstance(result, tuple | list) else [result]
+        returned = as_outputs(result)
         handles = [one for one in returned if not isinstance(one, Tensor) and hasattr(type(one), "wait")]
-        written = [*args, *(value for value in kwargs.values() if instances_in(Tensor, value))]
-        self._open.append(_Transfer(call, returned if instances_in(Tensor, returned) else written, handles))
+        written = [*args, *(value for value in kwargs.values() if tensors_in(value))]
+        self._open.append(_Transfer(call, returned if tensors_in(returned) else written, handles))
         for kind in set(map(type, handles)) - set(self._patches):
             self._patches[kind] = after_wait(kind, self._after_wait)
         self._waited(None)
@@ -51,6 +52,4 @@ class Transfers:
             transfer.handles = [own for own in transfer.handles if own is not handle]
             if not transfer.handles:
                 self._open.remove(transfer)
-                if self._collector.filter.output:
-                    self._collector.read(transfer.call, "output", transfer.outputs)
-                self._collector.end(transfer.call)
+                self._collector.end_returned(transfer.call, transfer.outputs)

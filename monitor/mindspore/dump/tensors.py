@@ -12,7 +12,7 @@ import numpy as np
 from mindspore import Parameter, Tensor
 
 from monitor.dumping.checksums import checksum_of
-from monitor.dumping.values import NO_STATISTICS, statistics_text, tensor_head, typed
+from monitor.dumping.values import NO_STATISTICS, Unread, statistics_text, tensor_head, tensor_tail, typed
 from monitor.mindspore.arrays import dtype_name, host_view, on_host, to_numpy, widen_bfloat16
 from monitor.recording.host_meter import worker_for
 from monitor.recording.readings import Reading, Ready
@@ -21,13 +21,6 @@ from monitor.records.tensor_file import StoredTensor
 from monitor.stats import cpu
 
 _TYPE = "mindspore.Tensor"
-
-
-@dataclass(slots=True)
-class Unread:
-    """A tensor whose elements mean nothing yet."""
-
-    tensor: Tensor
 
 
 @dataclass(slots=True)
@@ -94,7 +87,7 @@ class MindSporeTensors:
             members["md5"] = checksum(_own_bits(array, dtype), self._summary_mode)
         if array is not None and array.size and self._summary_mode != "xor":
             statistics = statistics_text(measure(array, dtype))
-        return tensor_head(kind, dtype, shape) + statistics + (f", {json.dumps(members)[1:]}" if members else "}")
+        return tensor_head(kind, dtype, shape) + statistics + tensor_tail(members)
 
     def describe_other(self, value: Any, describe: Callable[[Any], str]) -> str | None:
         if isinstance(value, ms.Type):

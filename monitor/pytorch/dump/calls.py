@@ -14,16 +14,15 @@ from torch import Tensor
 
 from monitor.dumping.collector import Call
 from monitor.dumping.risks import LEAST_RISK
+from monitor.dumping.values import as_outputs
 from monitor.pytorch.dump.apis import Api, Writes
 from monitor.pytorch.dump.call_sites import arguments_at, caller_of, label_at
 from monitor.pytorch.dump.context import Context
 from monitor.pytorch.dump.routes import api_route
-from monitor.pytorch.dump.tensors import Unread
 from monitor.pytorch.hooks import Hook
 from monitor.pytorch.nested import tensors_in
 from monitor.pytorch.private import next_node_number
 
-_SEQUENCES = (tuple, list)
 _CASTS = ("Tensor.to", "Tensor.type", "Tensor.type_as")
 
 
@@ -43,10 +42,6 @@ class Running:
         if writes is Writes.FIRST or kwargs.get("inplace"):
             found += tensors_in(self.args[0] if self.args else kwargs)
         return found
-
-
-def as_outputs(result: Any) -> list[Any]:
-    return list(result) if isinstance(result, _SEQUENCES) else [result]
 
 
 class ApiCalls:
@@ -96,7 +91,7 @@ class ApiCalls:
             self._collector.end_raised(running.call, error)
 
     def _end(self, running: Running, result: Any) -> None:
-        api, call, collector = running.api, running.call, self._collector
+        api, call = running.api, running.call
         made = range(running.first_node, next_node_number())
         if api.writes is not Writes.NOTHING or running.kwargs:
             self._context.tensors.memo.forget(running.written())
@@ -104,12 +99,7 @@ class ApiCalls:
             return
         if result is None and api.writes is not Writes.NOTHING and running.args:
             result = running.args[0]
-        if collector.filter.output:
-            outputs = as_outputs(result)
-            if api.unread_output:
-                outputs = [Unread(output) if isinstance(output, Tensor) else output for output in outputs]
-            collector.read(call, "output", outputs)
-        collector.end(call)
+        self._collector.end_returned(call, as_outputs(result, Tensor if api.unread_output else None))
         if made and call.backward_listed and torch.is_grad_enabled():
             route = api_route(tensors_in(result), made, is_linear=api.label == "Functional.linear")
             self._context.backward.follow(call, route, made.start)

@@ -105,15 +105,12 @@ class Collectives:
         self._end_finished()
 
     def _end_finished(self) -> None:
-        collector = self._context.collector
         for transfer in [t for t in self._transfers if not (t.calls_left or t.works or t.has_unknown_work)]:
             self._transfers.remove(transfer)
             running = transfer.running
             if running.call is not None:
-                if collector.filter.output:
-                    named = [value for value in running.kwargs.values() if tensors_in(value)]
-                    collector.read(running.call, "output", [*running.args, *named])
-                collector.end(running.call)
+                named = [value for value in running.kwargs.values() if tensors_in(value)]
+                self._context.collector.end_returned(running.call, [*running.args, *named])
 
 
 def _outer_function(frame: FrameType) -> FrameType | None:

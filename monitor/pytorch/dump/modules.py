@@ -13,8 +13,8 @@ import torch
 from torch import nn
 
 from monitor.dumping.collector import Call
+from monitor.dumping.values import as_outputs
 from monitor.pytorch.dump.call_sites import caller_of
-from monitor.pytorch.dump.calls import as_outputs
 from monitor.pytorch.dump.context import Context
 from monitor.pytorch.dump.routes import Edges, input_edges, module_route, passed_through
 from monitor.pytorch.fast_path import LiftedHooks, may_take_fast_path
@@ -106,16 +106,12 @@ class ModuleCalls:
             self._lifted[module].lift()
 
     def _leave(self, module: nn.Module, *arguments_and_output: Any) -> None:
-        visits, collector, output = self._thread.visits, self._collector, arguments_and_output[-1]
+        visits, output = self._thread.visits, arguments_and_output[-1]
         if not visits or visits[-1].module is not module:  # `start` came inside it, or an earlier hook raised
             return
         visit = visits.pop()
         call, made = visit.call, range(visit.first_node, next_node_number())
-        try:
-            if collector.filter.output:
-                collector.read(call, "output", as_outputs(output))
-        finally:
-            collector.end(call)
+        self._collector.end_returned(call, as_outputs(output))
         if call.backward_listed and torch.is_grad_enabled():
             outputs, backward = tensors_in(output), self._context.backward
             if (slot := passed_through(outputs, visit.edges)) is not None:

@@ -7,7 +7,7 @@ import json
 import warnings
 from collections.abc import Callable
 from json.encoder import encode_basestring_ascii as quoted
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn import Parameter
 
-from monitor.dumping.values import NO_STATISTICS, Late, tensor_head, typed
+from monitor.dumping.values import NO_STATISTICS, Late, Unread, tensor_head, tensor_tail, typed
 from monitor.pytorch.dump.checksums import checksum
 from monitor.pytorch.dump.memo import Memo, Statistics
 from monitor.pytorch.measure import Meter, readable
@@ -23,12 +23,6 @@ from monitor.records.tensor_file import StoredTensor
 
 _TYPE = "torch.Tensor"
 _TAILS = (', "requires_grad": false}', ', "requires_grad": true}')
-
-
-class Unread(NamedTuple):
-    """A tensor whose elements mean nothing yet."""
-
-    tensor: Tensor
 
 
 class TorchTensors:
@@ -117,7 +111,7 @@ class TorchTensors:
                 members["md5"] = checksum(elements, self._summary_mode)
             if self._summary_mode != "xor":
                 statistics = self.memo.measure(elements)
-        tail = f", {json.dumps(members)[1:]}" if members else "}"
+        tail = tensor_tail(members)
         return head + statistics + tail if isinstance(statistics, str) else Late(head, statistics, tail)
 
 
