@@ -20,8 +20,22 @@ class Context(ABC):
         self.tensors = tensors
         self.stacks = stacks
         self.active = False
-        self.in_token_range = True
         self.apis_paused = False
+        self.choose_tokens(None)
+
+    @property
+    def listening(self) -> bool:
+        return self.active and self._in_token_range and self.collector.is_open
+
+    def choose_tokens(self, tokens: range | None) -> None:
+        """Which calls of the model are dumped, counted from now. None for all."""
+        self._tokens, self._token, self._in_token_range = tokens, 0, tokens is None
+
+    def start_token(self) -> None:
+        """At each call of the model."""
+        if self._tokens is not None:
+            self._in_token_range = self._token in self._tokens
+            self._token += 1
 
     @abstractmethod
     def shield(self, callback: Callable[..., object]) -> Hook:

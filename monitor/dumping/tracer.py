@@ -27,7 +27,8 @@ class Tracer(ABC):
         if not (self.attached or self._closed or self._is_debug):
             self.attached = True
             self._safely(self._collector.output.mark, complete=False)
-            self._safely(self._attach, models, tokens, **options)
+            self.context.choose_tokens(tokens)
+            self._safely(self._attach, models, **options)
 
     def detach(self) -> None:
         if self._closed:
@@ -71,7 +72,7 @@ class Tracer(ABC):
         """Calls the function, as an API."""
 
     @abstractmethod
-    def _attach(self, models: Sequence[Any], tokens: range | None) -> None: ...
+    def _attach(self, models: Sequence[Any]) -> None: ...
 
     @abstractmethod
     def _finish_calls(self) -> None:

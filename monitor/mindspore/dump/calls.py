@@ -61,9 +61,8 @@ class Calls:
     def takes_apis(self) -> bool:
         return self.has_apis and not (self._thread.in_api or self._context.apis_paused)
 
-    def follow(self, models: Sequence[Any], tokens: range | None = None) -> None:
-        self._home, self._tokens, self._token = threading.get_ident(), tokens, 0
-        self._context.in_token_range = tokens is None
+    def follow(self, models: Sequence[Any]) -> None:
+        self._home = threading.get_ident()
         self._cells = {id(cell): (cell, label_of(path, cell)) for path, cell in named_cells(models)}
         self._roots = set(map(id, models))
 
@@ -86,9 +85,8 @@ class Calls:
             return None
         running = Running(subject, args, kwargs)
         if is_cell:
-            if id(subject) in self._roots and self._tokens is not None:
-                self._context.in_token_range = self._token in self._tokens
-                self._token += 1
+            if id(subject) in self._roots:
+                self._context.start_token()
             self._before_cell(running, caller)
             thread.cells.append(running)
         elif not self.takes_apis:

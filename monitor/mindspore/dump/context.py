@@ -28,10 +28,6 @@ class Context(context.Context):
         self._waits = collector.reads and device_target() == "CPU"
         self.backward = BackwardEntries(self)
 
-    @property
-    def listening(self) -> bool:
-        return self.active and self.in_token_range and self.collector.is_open
-
     def settle(self) -> None:
         """Outside any shield: it raises what an operator of the user's raised."""
         if self._waits:

@@ -36,7 +36,7 @@ class Tracer(tracer.Tracer):
             return function(*args, **kwargs)
         return interception.run([self._calls], Api(label), function, args, kwargs)
 
-    def _attach(self, models: Sequence[Any], tokens: range | None) -> None:
+    def _attach(self, models: Sequence[Any]) -> None:
         settings = self._collector.settings
         self.context.tensors.parameter_names = parameter_names(models)
         if in_graph_mode() or settings.level == "L2":
@@ -45,7 +45,7 @@ class Tracer(tracer.Tracer):
             if not any(sites_of(group)):
                 sentence = f"extra_apis: {group.owner} is not imported, or has no function among {group.names}."
                 self._collector.output.gap(f"extra_apis {group.owner}", sentence)
-        self._calls.follow(models, tokens)
+        self._calls.follow(models)
         self.context.active = True
         interception.listen(self._calls)
 

@@ -32,17 +32,11 @@ class Context(context.Context):
         self.backward = BackwardEntries(self, watch)
         self.on_call: Callable[[Call, Any, dict[str, Any], list[Tensor]], None] | None = None
         """Told of each API call before it runs: its arguments, and the tensors that it may write."""
-        self._outer_task = torch._C._current_graph_task_id()
+        self._outer_task = self.backward_number()
 
     @property
     def listening(self) -> bool:
-        return (
-            self.active
-            and self.in_token_range
-            and (Context.alone or self) is self
-            and self.collector.is_open
-            and not (tracing_state() or in_functorch())
-        )
+        return super().listening and (Context.alone or self) is self and not (tracing_state() or in_functorch())
 
     def shield(self, callback: Callable[..., object]) -> Hook:
         return shield(callback, self.collector.output.fail)
@@ -81,5 +75,5 @@ class Context(context.Context):
         self.tensors.memo.clear()
 
     def begin(self, label: str, caller: FrameType | None, *, is_module: bool = False) -> Call:
-        is_recompute = torch._C._current_graph_task_id() not in (-1, self._outer_task) and torch.is_grad_enabled()
+        is_recompute = self.backward_number() not in (-1, self._outer_task) and torch.is_grad_enabled()
         return self.collector.begin(label, self.stacks.take(caller), is_module=is_module, is_recompute=is_recompute)

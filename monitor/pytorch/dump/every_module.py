@@ -38,11 +38,10 @@ class EveryModule:
         self._filter: Any = None
         self._forget_all = context.guard(context.tensors.memo.clear)
 
-    def attach(self, roots: Collection[nn.Module], members: Collection[nn.Module], tokens: range | None) -> None:
+    def attach(self, roots: Collection[nn.Module], members: Collection[nn.Module]) -> None:
         """With no `members`, a call of any module counts."""
-        self._roots, self._members, self._tokens, self._token = roots, members, tokens, 0
+        self._roots, self._members = roots, members
         self._home = threading.get_ident()
-        self._context.in_token_range = tokens is None
         self._handles = [
             register_module_forward_pre_hook(self._enter),
             register_module_forward_hook(self._leave, always_call=True),
@@ -62,7 +61,8 @@ class EveryModule:
             return
         try:
             if module in self._roots:
-                self._start_token()
+                self._context.start_token()
+                self._forget_all()  # an extension's optimizer may have changed the weights unseen
             if self._interception is not None:
                 self._place_mode(self._interception, module, args)
         except Exception as error:
@@ -81,12 +81,6 @@ class EveryModule:
             if thread.joined_in is module:
                 thread.joined_in = None
                 self._interception.leave_stack()
-
-    def _start_token(self) -> None:
-        if self._tokens is not None:
-            self._context.in_token_range = self._token in self._tokens
-            self._token += 1
-        self._forget_all()  # an extension's optimizer may have changed the weights unseen
 
     def _place_mode(self, mode: Interception, module: nn.Module, args: Any) -> None:
         thread = self._thread

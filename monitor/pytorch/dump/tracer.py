@@ -51,7 +51,7 @@ class Tracer(tracer.Tracer):
             return function(*args, **kwargs)
         return self.interception.run(Api(label, writes=Writes.ANY), function, args, kwargs)
 
-    def _attach(self, models: Sequence[nn.Module], tokens: range | None, root: str = "", eager: bool = True) -> None:
+    def _attach(self, models: Sequence[nn.Module], root: str = "", eager: bool = True) -> None:
         """`root` is the path of the model within a larger one. `eager` forces compiled code to run eagerly."""
         context, inventory, prefix = self.context, Inventory(models), root and f"{root}."
         context.tensors.memo.clear()
@@ -63,7 +63,7 @@ class Tracer(tracer.Tracer):
             inner = (site for site in inventory.sites if site.name)
             self._modules.attach((prefix + inventory.full_name(*site.key), site.module) for site in inner)
         roots = {site.module for site in inventory.sites if not site.name}
-        self._every_module.attach(roots, {site.module for site in inventory.sites}, tokens)
+        self._every_module.attach(roots, {site.module for site in inventory.sites})
         if self.interception:
             self.interception.attach()
         if eager:
