@@ -107,11 +107,6 @@ def family(name: str) -> str:
     return name.removeprefix("_foreach_").removesuffix("_")
 
 
-def is_in_place(name: str) -> bool:
-    found = _OPERATOR.fullmatch(name)
-    return name == "__setitem__" or bool(found[1] and name[2] == "i" if found else name.endswith("_"))
-
-
 def is_known(name: str) -> bool:
     return family(name) in _KNOWN
 

@@ -14,6 +14,7 @@ from monitor.accuracy.calls import Call, CannotCheck, Symbol, arrays_in, leaves_
 from monitor.accuracy.fused import NPU_REFERENCES, grouped_mm
 from monitor.accuracy.mindspore_references import mindspore_reference
 from monitor.accuracy.registry import REGISTERED
+from monitor.dumping.risks import works_in_place
 
 Function = Callable[..., Any]
 
@@ -44,7 +45,7 @@ def operator_of(call: Call) -> Operator:
     prefix, _, name = call.label.rpartition(".")
     if prefix.startswith("Aten."):  # msprobe may add the overload
         prefix, name = "Aten", prefix.removeprefix("Aten.")
-    family, is_in_place = known.family(name), known.is_in_place(name)
+    family, is_in_place = known.family(name), works_in_place(name)
     if own := REGISTERED.get(call.label):
         return Operator(name, own.reference, own.kernel or _custom_kernel(prefix, name), is_in_place)
     if call.framework != "pytorch":

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 LEAST_RISK = {"ALL": 0, "FOCUS": 1, "CORE": 2}
 """By `risk_level`."""
 
@@ -17,10 +19,17 @@ _SELECTING = """eq ne lt le gt ge __eq__ __ne__ __and__ __or__ __xor__ __invert_
     any isnan isinf isfinite cat stack repeat tile flip roll tril triu where argmax argmin argsort nonzero copy_ zero_
     concat Concat Stack Tile Select Equal NotEqual Less LessEqual Greater GreaterEqual Tril Triu Argmax Argmin"""
 _RISKS = dict.fromkeys(_SHAPING.split(), 0) | dict.fromkeys(_SELECTING.split(), 1)
+_IN_PLACE = re.compile(
+    r".*[^_]_|__setitem__|__i(add|sub|mul|matmul|div|truediv|floordiv|mod|pow|and|or|xor|[lr]shift)__"
+)
 
 
 def risk_of(name: str) -> int:
     return _RISKS.get(name, 2)
+
+
+def works_in_place(name: str) -> bool:
+    return bool(_IN_PLACE.fullmatch(name))
 
 
 def leaves_unwritten(name: str) -> bool:

@@ -17,10 +17,8 @@ import yaml
 from mindspore.ops import Primitive
 
 from monitor.config.dump_settings import ApiGroup
-from monitor.dumping.risks import leaves_unwritten, risk_of
+from monitor.dumping.risks import leaves_unwritten, risk_of, works_in_place
 from monitor.mindspore.dump import mindtorch
-
-_IN_PLACE = re.compile(r".*[^_]_|__setitem__|__i(add|sub|mul|truediv|floordiv|mod|pow|and|or|xor)__")
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,8 +40,7 @@ class Site(NamedTuple):
 
 @cache
 def api_named(prefix: str, name: str, communicates: bool = False) -> Api:
-    in_place = bool(_IN_PLACE.fullmatch(name))
-    return Api(f"{prefix}.{name}", communicates, risk_of(name), in_place, leaves_unwritten(name))
+    return Api(f"{prefix}.{name}", communicates, risk_of(name), works_in_place(name), leaves_unwritten(name))
 
 
 @cache

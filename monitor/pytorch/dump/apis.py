@@ -13,7 +13,7 @@ import torch
 import torch.distributed
 from torch import Tensor
 
-from monitor.dumping.risks import leaves_unwritten, risk_of
+from monitor.dumping.risks import leaves_unwritten, risk_of, works_in_place
 from monitor.pytorch.private import OpOverload, OpOverloadPacket
 
 
@@ -65,9 +65,6 @@ _NPU_IGNORED = _words("get_npu_format get_storage_size npu_change_data_ptr")
 _NPU_UNWRITTEN = _words("empty_with_format unsafe_empty_with_format empty_with_swapped_memory npu_alloc_float_status")
 _WRITE_UNANNOUNCED = ("batch_norm", "instance_norm", "rrelu", "fake_quant", "embedding")
 """They update statistics or weights, and their names do not say so."""
-_IN_PLACE_OPERATORS = _words(
-    "__setitem__ __ipow__ __ifloordiv__ __iand__ __ior__ __ixor__ __ilshift__ __irshift__ __idiv__ __imod__"
-)
 _OPERATORS = {name: f"__{name}__" for name in _words("add sub mul matmul neg lt le gt ge ne eq")}
 _OPERATORS |= {"div": "__truediv__", "remainder": "__mod__", "div_": "__itruediv__", "remainder_": "__imod__"}
 _OPERATORS |= {"add_": "__iadd__", "sub_": "__isub__", "mul_": "__imul__"}
@@ -121,10 +118,8 @@ def _operator(packet: OpOverloadPacket) -> Api | None:
 
 
 def _writes(name: str) -> Writes:
-    if name in _IN_PLACE_OPERATORS:
-        return Writes.FIRST
-    if name.endswith("_") and not name.endswith("__"):
-        return Writes.ANY if name.startswith("_") and not name.startswith("_foreach") else Writes.FIRST
+    if works_in_place(name):
+        return Writes.ANY if name.startswith("_") and not name.startswith(("__", "_foreach")) else Writes.FIRST
     return Writes.ANY if any(part in name for part in _WRITE_UNANNOUNCED) else Writes.NOTHING
 
 
