@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from monitor.accuracy.calls import CannotCheck, leaves_in, mapped
+from monitor.accuracy.kernels import tensors_in
 from monitor.accuracy.options import too_large
 
 MAX_KERNELS = 200_000
@@ -48,7 +49,7 @@ class Limits(KernelMode):
     def _foreseen(self, func: Any, args: Any, kwargs: dict[str, Any]) -> float:
         """The size of its largest result, or a bound on that."""
         given = list(leaves_in((args, kwargs)))
-        tensors = [one for one in given if isinstance(one, Tensor)]
+        tensors = tensors_in(given)
         name = func.overloadpacket.__name__
         if name in ("repeat_interleave", "bincount") and tensors[0].numel():
             counts = tensors[0].double()
@@ -84,4 +85,4 @@ def _hollow(value: Any) -> Any:
 
 
 def _largest(result: Any) -> int:
-    return max((one.numel() for one in leaves_in(result) if isinstance(one, Tensor)), default=0)
+    return max((one.numel() for one in tensors_in(result)), default=0)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,8 +14,7 @@ from torch.nn import functional
 from monitor.accuracy import fused
 from monitor.accuracy.calls import CannotCheck
 from monitor.accuracy.known import words
-
-Function = Callable[..., Any]
+from monitor.accuracy.registry import Function
 
 SAME_AS = {
     **{name: f"Mint.{name.lower()}" for name in words("Add Sub Mul Div Neg Abs Exp Log Sqrt Rsqrt Square Pow Sin Cos")},

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from functools import partial
 from typing import Any
 
@@ -14,8 +14,7 @@ from torch.nn import functional
 from monitor.accuracy import fused, known
 from monitor.accuracy.calls import CannotCheck
 from monitor.accuracy.mindspore_primitives import SAME_AS, primitive_reference
-
-Function = Callable[..., Any]
+from monitor.accuracy.registry import Function
 
 _SPACES: dict[str, tuple[Any, ...]] = {
     "Mint": (torch,),

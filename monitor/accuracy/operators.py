@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,10 +12,8 @@ from monitor.accuracy import known
 from monitor.accuracy.calls import Call, CannotCheck, Symbol, arrays_in, leaves_in
 from monitor.accuracy.fused import NPU_REFERENCES, grouped_mm
 from monitor.accuracy.mindspore_references import mindspore_reference
-from monitor.accuracy.registry import REGISTERED
+from monitor.accuracy.registry import REGISTERED, Function
 from monitor.dumping.risks import works_in_place
-
-Function = Callable[..., Any]
 
 NAMESPACES = {
     "Torch": "torch",

@@ -7,7 +7,7 @@ from monitor.dumping.stacks import Stacks
 from monitor.pytorch.dump.grad_probe import GradProbe
 from monitor.pytorch.dump.npu import check_settings, watch_for
 from monitor.pytorch.dump.seeding import seed_all
-from monitor.pytorch.dump.tensors import TorchTensors
+from monitor.pytorch.dump.tensors import TorchTensors as Tensors
 from monitor.pytorch.dump.tracer import Tracer
 from monitor.pytorch.parts import check_models
 from monitor.pytorch.private import DUMPS, why_off
@@ -16,8 +16,6 @@ from monitor.pytorch.process import group_rank, own_rank
 __all__ = [
     "GradProbe",
     "Tensors",
-    "TorchTensors",
-    "Tracer",
     "check_models",
     "check_settings",
     "group_rank",
@@ -27,12 +25,10 @@ __all__ = [
     "why_no_dumps",
 ]
 
-Tensors = TorchTensors
-
 
 def why_no_dumps() -> str | None:
     return why_off(DUMPS)
 
 
-def open_tracer(collector: Collector, tensors: TorchTensors, stacks: Stacks, step_directory: Path) -> Tracer:
+def open_tracer(collector: Collector, tensors: Tensors, stacks: Stacks, step_directory: Path) -> Tracer:
     return Tracer(collector, tensors, stacks, watch_for(collector, step_directory))

@@ -18,7 +18,7 @@ from monitor.pytorch.dump.checksums import checksum
 from monitor.pytorch.hooks import shield, untraced
 from monitor.pytorch.inventory import Inventory
 from monitor.pytorch.measure import Meter, readable, widened
-from monitor.pytorch.parts import check_models, has_closure, parameter_ids
+from monitor.pytorch.parts import has_closure, parameter_ids
 from monitor.pytorch.process import is_distributed, own_rank
 from monitor.recording.readings import Reading
 
@@ -27,7 +27,6 @@ class GradProbe(grad_probe.GradProbe):
     """Lives in global hooks, and so holds the models weakly."""
 
     def __init__(self, settings: DumpSettings, root: Path, budget: Budget, models: Sequence[nn.Module], step: int):
-        check_models(models)
         names = Inventory(models).named_parameters()
         super().__init__(settings, root, budget, step, None if is_distributed() else names)
         self._models = [weakref.ref(model) for model in models]

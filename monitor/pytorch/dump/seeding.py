@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +11,7 @@ import torch
 import torch.nn.functional as F
 
 from monitor.dumping.patches import Patch, remove_all
-from monitor.dumping.seeding import NPU_ENVIRONMENT, with_zero
+from monitor.dumping.seeding import NPU_ENVIRONMENT
 
 _DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
@@ -39,10 +40,20 @@ def _remove_dropout() -> None:
     """
     kernels: Any = torch._VF
     for name in (*_DROPOUTS, *(f"{name}_" for name in _DROPOUTS)):
-        _patches.extend(Patch(owner, name, with_zero(getattr(owner, name), 1, "p")) for owner in (kernels, torch))
+        _patches.extend(Patch(owner, name, _with_zero(getattr(owner, name), 1, "p")) for owner in (kernels, torch))
     _patches.extend(Patch(kernels, name, _recurrent(getattr(kernels, name))) for name in _RECURRENT)
-    attention = with_zero(F.scaled_dot_product_attention, 4, "dropout_p")
+    attention = _with_zero(F.scaled_dot_product_attention, 4, "dropout_p")
     _patches.append(Patch(F, "scaled_dot_product_attention", attention))
+
+
+def _with_zero(function: Callable[..., Any], position: int, keyword: str) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def without_dropout(*args: Any, **kwargs: Any) -> Any:
+        if len(args) > position:
+            return function(*args[:position], 0.0, *args[position + 1 :], **kwargs)
+        return function(*args, **{**kwargs, keyword: 0.0})
+
+    return without_dropout
 
 
 def _recurrent(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -17,7 +17,8 @@ from monitor.dumping.output import Output
 from monitor.dumping.stacks import Stacks
 from monitor.dumping.step_files import StepFiles
 from monitor.dumping.suspects import Suspects
-from monitor.pytorch.dump import TorchTensors, Tracer
+from monitor.pytorch.dump.tensors import TorchTensors
+from monitor.pytorch.dump.tracer import Tracer
 
 DISK_BUDGET_GB = 0.5
 """For one step."""

@@ -17,8 +17,9 @@ from monitor.dumping.output import Output
 from monitor.dumping.stacks import Stacks
 from monitor.dumping.suspects import Suspects
 from monitor.messages import logger
-from monitor.pytorch.dump import TorchTensors, Tracer
 from monitor.pytorch.dump.context import Context
+from monitor.pytorch.dump.tensors import TorchTensors
+from monitor.pytorch.dump.tracer import Tracer
 from monitor.pytorch.nested import tensors_in
 from monitor.pytorch.replay.evidence import CallArguments, pack_module
 from monitor.pytorch.replay.guard import COLLECTIVE, Abort, Guard

@@ -20,9 +20,8 @@ _SHARDING_MARKS = ("_is_fsdp_managed_module", "_fsdp_wrapped_module", "_get_fsdp
 def sandbox(moment: Moment, guard: Guard) -> Iterator[tuple[Any, dict[str, Any]]]:
     """Yields copies of the arguments. The monitor's hooks and the user's function modes are off inside."""
     modules = list(moment.site.module.modules())
-    if any(hasattr(module, mark) for module in modules[1:] for mark in _SHARDING_MARKS):
-        raise Abort("its weights are sharded")
-    if any(hasattr(parameter, "ds_id") for parameter in moment.site.module.parameters()):
+    is_marked = any(hasattr(module, mark) for module in modules[1:] for mark in _SHARDING_MARKS)
+    if is_marked or any(hasattr(parameter, "ds_id") for parameter in moment.site.module.parameters()):
         raise Abort("its weights are sharded")
     if moment.inputs_changed:
         raise Abort("its input was changed in place")

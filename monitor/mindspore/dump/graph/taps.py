@@ -129,7 +129,7 @@ def _tapped(kind: str, subject: int, call: Any, value: Any, path: Any) -> Any:
 
 
 def reporting_construct(
-    original: Callable[..., Any], subject: int, parameters: tuple[Any, ...], with_gradients: bool = True
+    original: Callable[..., Any], subject: int, parameters: tuple[Any, ...], with_gradients: bool
 ) -> Callable[..., Any]:
     """Not hooks: a forward pre-hook that has a side effect makes the compiler fail."""
 
