@@ -139,5 +139,5 @@ def test_steps_after_an_earlier_checkpoint_supersede_those_before(recording, com
         ops.assign(parameter, ms.Tensor(before[name], ms.float32))
     monitor.load_state_dict(state)
     monitor.log(loss=step(*data[3]))
-    run = recording.finish(gaps=2 * compiled)
+    run = recording.finish(gaps=4 * compiled)  # each launch has the graph's two
     assert_mlp_step(run, 1, before, weights(net), data[3])

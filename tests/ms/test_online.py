@@ -11,7 +11,8 @@ from monitor.accuracy.online.inbox import Inbox
 
 
 @pytest.mark.slow
-def test_a_backward_arrives_with_its_forward(tmp_path):
+def test_a_backward_arrives_with_its_forward(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ms.nn.layer.__path__[0])  # as amp does when it rewrites a layer
     values = np.linspace(-2, 2, 12, dtype=np.float32).reshape(3, 4)
     gradient_of = ms.grad(lambda x: mint.sum(mint.tanh(x)))
     debugger = PrecisionDebugger({"task": "run_ut", "run_ut": {"nfs_path": tmp_path, "wait_seconds": 240}})

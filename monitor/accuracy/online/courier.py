@@ -13,6 +13,7 @@ import socket
 import struct
 import subprocess
 import sys
+import sysconfig
 from contextlib import suppress
 from pathlib import Path
 
@@ -73,7 +74,9 @@ def run() -> None:
 
 
 def _search_path() -> str:
-    return os.pathsep.join(map(os.path.abspath, sys.path))
+    """Python's own modules come first: MindSpore's amp puts a directory with a `math.py` ahead of them."""
+    own = sysconfig.get_path("stdlib"), sysconfig.get_config_var("DESTSHARED")
+    return os.pathsep.join(map(os.path.abspath, [*filter(None, own), *sys.path]))
 
 
 def _send(peer: socket.socket, data: bytes) -> None:
