@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from monitor.accuracy import known
-from monitor.accuracy.calls import Call, CannotCheck, Symbol, arrays_in, leaves_in
+from monitor.accuracy.calls import Array, Call, CannotCheck, Symbol, arrays_in, leaves_in
 from monitor.accuracy.fused import NPU_REFERENCES, grouped_mm
 from monitor.accuracy.mindspore_references import mindspore_reference
 from monitor.accuracy.registry import REGISTERED, Function
@@ -98,7 +98,7 @@ def _keeps_dtype(family: str, call: Call) -> bool:
 def _adapted(function: Function, family: str, call: Call) -> Function:
     """Puts back what a dump, or a change of precision, loses."""
     if family in ("getitem", "setitem"):
-        return partial(_indexing, function, next((output.shape for output in arrays_in(call.outputs)), None))
+        return partial(_indexing, function, indexes_by_list(call))
     has_eps = any(one is not None for one in (*call.args[3:], call.kwargs.get("eps")))
     if family == "rms_norm" and call.framework == "pytorch" and not has_eps:
         eps = torch.finfo(torch.float64 if call.inputs[0].dtype == "float64" else torch.float32).eps
@@ -106,13 +106,17 @@ def _adapted(function: Function, family: str, call: Call) -> Function:
     return function
 
 
-def _indexing(function: Function, shape: tuple[int, ...] | None, tensor: Any, index: Any, *value: Any) -> Any:
+def _indexing(function: Function, is_list: bool, tensor: Any, index: Any, *value: Any) -> Any:
+    return function(tensor, index if is_list or not isinstance(index, list) else tuple(index), *value)
+
+
+def indexes_by_list(call: Call) -> bool:
     """A dump writes `x[0, 1]` and `x[[0, 1]]` alike."""
-    if not isinstance(index, list):
-        return function(tensor, index, *value)
-    if not all(isinstance(item, int) for item in index):
-        return function(tensor, tuple(index), *value)
-    if value and len(index) <= tensor.dim():
-        return function(tensor, tuple(index), *value)
-    is_tuple = len(index) <= tensor.dim() and tensor.shape[len(index) :] == shape
-    return function(tensor, tuple(index) if is_tuple else index, *value)
+    family = known.family(call.label.rpartition(".")[2])
+    if family not in ("getitem", "setitem") or len(call.args) < 2:
+        return False
+    tensor, index = call.args[:2]
+    if not (isinstance(tensor, Array) and isinstance(index, list) and all(isinstance(item, int) for item in index)):
+        return False
+    result = next((output.shape for output in arrays_in(call.outputs)), None)
+    return len(index) > len(tensor.shape) or (family == "getitem" and tensor.shape[len(index) :] != result)

@@ -20,7 +20,7 @@ from monitor.accuracy.formats import FORMATS
 from monitor.accuracy.judge import MAX_SAMPLES, Trial
 from monitor.accuracy.matching import given_by_output
 from monitor.accuracy.mindspore_device import NAMESPACES
-from monitor.accuracy.operators import torch_path
+from monitor.accuracy.operators import indexes_by_list, torch_path
 from monitor.accuracy.running import placed
 from monitor.accuracy.trials import Trials
 from monitor.accuracy.verdicts import Verdict
@@ -221,7 +221,10 @@ def _call_text(call: Call) -> str:
             return f"{{{', '.join(f'{key!a}: {written(item)}' for key, item in value.items())}}}"
         return f"float('{value}')" if isinstance(value, float) and not math.isfinite(value) else ascii(value)
 
-    positional, keywords = ", ".join(map(written, args)), f"**{written(kwargs)}" if kwargs else ""
+    texts = list(map(written, args))
+    if indexes_by_list(call):
+        texts[1] = f"list({texts[1]})"
+    positional, keywords = ", ".join(texts), f"**{written(kwargs)}" if kwargs else ""
     if package == "mindspore" and prefix.startswith("Primitive"):  # a class, and the keywords are its attributes
         return f"{function}({keywords})({positional})"
     return f"{function}({', '.join(filter(None, (positional, keywords)))})"

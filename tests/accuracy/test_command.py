@@ -139,6 +139,17 @@ def test_an_interrupted_check_is_resumed(faulty, tmp_path):
     assert "has changed since" in refusal(faulty, "-o", tmp_path / "parts", "--resume")
 
 
+def test_a_script_indexes_by_a_list_where_the_call_did(tmp_path, monkeypatch, capsys):
+    values = torch.arange(12.0).reshape(3, 4)
+    with Planted(aten.index, wrong.scaled(2)):
+        path = dumped(tmp_path, lambda: values[[0, 2]])
+    message = check(path, "--scripts")["Tensor.__getitem__.0.forward"]["message"]
+    monkeypatch.setattr(sys, "argv", [message.rpartition("Script: ")[2]])
+    with pytest.raises(SystemExit, match=r"0|False"):
+        runpy.run_path(sys.argv[0])
+    assert "It is right on cpu." in capsys.readouterr().out
+
+
 @pytest.mark.slow
 def test_workers_find_the_same_and_their_scripts_stand_alone(faulty, tmp_path):
     calls = check(faulty, "-o", tmp_path, "-j", 2, "--scripts")
