@@ -15,6 +15,7 @@ import numpy as np
 
 from monitor.diagnosis.anomaly import Anomaly, Cause, recast
 from monitor.diagnosis.baselines import Series
+from monitor.diagnosis.gradient_norm import GradientNorm
 from monitor.diagnosis.jumps import ADVICE, Jumps
 from monitor.diagnosis.memory import padded
 from monitor.diagnosis.rule import SHOCKS, Factor, Options, Rule
@@ -55,7 +56,7 @@ class Spike(Rule[SpikeOptions]):
         "_batch_size",
         "_echo",
         "_lead_is_faint",
-        "_scalar_is_norm",
+        "_norm",
         "_highest_rate",
     )
 
@@ -68,8 +69,7 @@ class Spike(Rule[SpikeOptions]):
         self._signed = self._turns = False
         self._rate = self._highest_rate = self._batch_size = self._echo = 0.0
         self._lead_is_faint = False
-        self._scalar_is_norm = False
-        """Whether `grad_norm` can stand in for the rows that a thinned step lacks."""
+        self._norm = GradientNorm()
 
     def check(self, step: Step) -> Iterator[Anomaly]:
         sign = self._loss_sign(step) or self._gradient_sign(step) or self._activation_sign(step)
@@ -89,8 +89,7 @@ class Spike(Rule[SpikeOptions]):
             yield recast(Cause, found) if found.phase == "data" or self._is_bad_labels(step, found) else found
 
     def learn(self, step: Step) -> None:
-        if not step.is_thinned and step.gradient_norm and math.isfinite(step.gradient_norm):
-            self._scalar_is_norm = math.isclose(step.gradient_norm, step.scalar("grad_norm") or 0, rel_tol=0.01)
+        self._norm.learn(step)
         self._follow_lead(step)
         self._rate = step.scalar("lr") or 0.0
         self._highest_rate = max(self._highest_rate, self._rate)
@@ -105,13 +104,8 @@ class Spike(Rule[SpikeOptions]):
         norms = step.dense(step.gradient_kind, "norm")
         self._trained = np.maximum(padded(self._trained, len(norms), 0), norms >= 0)
         self._loss.learn(loss, step.calm)
-        self._gradient.learn(self._norm(step) or None, step.calm)
+        self._gradient.learn(self._norm.of(step) or None, step.calm)
         self._jumps.learn(step)
-
-    def _norm(self, step: Step) -> float | None:
-        if step.is_thinned:
-            return step.scalar("grad_norm") if self._scalar_is_norm else None
-        return step.gradient_norm
 
     def _loss_sign(self, step: Step) -> str | None:
         loss, usual = step.scalar("loss"), self._loss
@@ -120,7 +114,7 @@ class Spike(Rule[SpikeOptions]):
         message = f"The loss jumped to {loss:.4g} from about {usual.median:.4g}."
         loss /= self._extra_size(step)
         if not usual.mature:
-            steeper = (self._norm(step) or 0) > 5 * max(self._gradient.window, default=math.inf)
+            steeper = (self._norm.of(step) or 0) > 5 * max(self._gradient.window, default=math.inf)
             return message if steeper and not self._signed and loss > 20 * max(usual.window) > 0 else None
         # Near zero, one hard example can multiply the loss, and a loss that can be negative has no scale.
         converged = self._signed or usual.median < 0.1 * usual.peak
@@ -133,7 +127,7 @@ class Spike(Rule[SpikeOptions]):
         return message if stands_out else None
 
     def _gradient_sign(self, step: Step) -> str | None:
-        norm, usual = self._norm(step), self._gradient
+        norm, usual = self._norm.of(step), self._gradient
         if norm is None or not math.isfinite(norm) or not usual.count or self._newly_trained(step):
             return None
         factor = self.options.factor * self._extra_noise(step) * self._extra_size(step)
@@ -192,7 +186,7 @@ class Spike(Rule[SpikeOptions]):
         return bool(new.any() and total(norms[new]) > 0.5 * total(norms))
 
     def _follow_lead(self, step: Step) -> None:
-        norm, usual = self._norm(step), self._gradient
+        norm, usual = self._norm.of(step), self._gradient
         loss_rose = self._loss.mature and self._loss_rose(step)
         raised = loss_rose or (norm is not None and usual.count > 0 and norm > 3 * usual.median)
         lead = self._lead
