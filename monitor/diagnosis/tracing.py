@@ -25,6 +25,7 @@ _ADVICE: dict[Phase, str] = {
     "update": "Check the learning rate, the optimizer's eps (1e-8 is 0 in fp16), and code that changes "
     "gradients or weights after backward.",
 }
+_THINNED = "The step was thinned, so the layers were not seen"
 
 
 def finding(phase: Phase, name: str, message: str, rows: TensorRows, row: int) -> Anomaly:
@@ -74,11 +75,15 @@ def trace_forward(step: Step, rows: TensorRows, bad: Bools) -> Anomaly:
             row, content = others[0], rows.content(others[0])
         message = f"Its output holds {content}, though its input was sound."
         found = finding("forward", call.module, message, rows, row)
-        if spoilt := [name for name, is_bad in _own_parameters(step, "param_origin", call).items() if is_bad]:
+        spoilt = [name for name, is_bad in _own_parameters(step, "param_origin", call).items() if is_bad]
+        if step.is_thinned and not spoilt and (weights := step.rows("param_origin")):
+            spoilt = weights.table.name[weights.bad & ~weights.minus_inf].tolist()
+            message = f"The model's output holds {content}."
+        if spoilt:
             message = f"{message} {spoilt[0]} was not finite before the step."
             advice = "Check the checkpoint, the initialisation and any code that writes to this parameter."
-            return replace(found, message=message, advice=advice)
-        return found
+            return replace(found, name=module_of(spoilt[0]), message=message, advice=advice)
+        return replace(found, message=f"{found.message} {_THINNED}.") if step.is_thinned else found
     outer, has_maker = _climb(rows, call, "input", bad.__getitem__)
     if has_maker:
         message = f"Its own code made {content} from a sound input; they first show in {name}."
@@ -149,6 +154,8 @@ def _weight_gradients(step: Step) -> Anomaly | None:
         message = f"Its gradient holds {content} after reduction, though this rank's own was sound."
         return finding("reduce", name, message, rows, row)
     unseen = "" if step.rows("actv") else " No activations were recorded, so it may have begun in the batch or forward."
+    if step.is_thinned and not unseen:
+        unseen = f" {_THINNED}: it began in this parameter's module, or in one after it."
     return finding("backward", name, f"Its gradient holds {content}.{unseen}", rows, row)
 
 

@@ -27,7 +27,13 @@ class HostMeter:
         self._float32 = float32
         self._page = HostPage()
         self.doubts = 0
-        """Rises with each measurement that found NaN or Inf. An adapter adds those whose result is not known yet."""
+        """Rises with each measurement that found NaN or Inf, or whose result is not known yet."""
+        self._unknown = 0
+
+    @property
+    def faults(self) -> int:
+        """Rises with each measurement that is known to have found NaN or Inf."""
+        return self.doubts - self._unknown
 
     def measure_parts(self, values: Any, starts: Ints, sizes: Ints) -> Floats:
         """The `TENSOR_OPS` of stretches of a float32 array, none empty."""
@@ -44,6 +50,10 @@ class HostMeter:
         page, row = self._next_row()
         page.values[row] = (abs(value), value, value, value, abs(value) < self._eps, 0, 0)
         return Reading(page, row, (), self._float32)
+
+    def _note_unknown(self) -> None:
+        self.doubts += 1
+        self._unknown += 1
 
     def _next_row(self) -> tuple[HostPage, int]:
         page = self._page

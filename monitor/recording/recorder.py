@@ -38,7 +38,10 @@ _NO_AGREEMENT = (
     "Not every rank answered, so no update is skipped, and a rank stops alone. Give every rank a monitor with the "
     "same stop_on and skip_on; module_ranks chooses those that record."
 )
-_THINNED = "To stay within overhead_budget, steps with the scalar `thinned` are checked only for NaN, Inf and spikes."
+_THINNED = (
+    "To stay within overhead_budget, steps with the scalar `thinned` are checked only by their loss and gradients, the "
+    "model's input and output, and for NaN and Inf."
+)
 _OUT_OF_REACH = "Looking for NaN and Inf at every step costs more than overhead_budget. To pay less, set step_interval."
 
 

@@ -173,6 +173,37 @@ def test_a_weight_that_goes_bad_in_a_thinned_step_is_told_from_a_mask(recording)
     assert (found.step, found.phase, found.name) == (20, "update", "2.bias")
 
 
+def test_a_weight_that_is_spoilt_before_a_thinned_step_is_named(recording):
+    loop = Loop(recording, NOTHING).run(20)
+    loop.model[2].weight.data[0, 0] = torch.nan
+    (found,) = loop.run(1).monitor.incidents
+    assert (found.step, found.name) == (20, "2") and "2.weight was not finite before" in found.message
+    assert 20 in marked(finish(recording))
+
+
+def test_without_a_replay_a_thinned_nan_says_that_its_layer_is_unknown(recording):
+    loop = Loop(recording, NOTHING | {"replay": False}).run(20)
+    loop.model[2].register_forward_hook(lambda _module, _args, output: output + (output * 0).sqrt())
+    (found,) = loop.run(1).monitor.incidents
+    assert (found.step, found.phase) == (20, "backward") and "layers were not seen" in found.message
+
+
+def test_a_divergence_is_found_as_soon_in_thinned_steps(recording, tmp_path):
+    found = []
+    for config in ({}, NOTHING):
+        recording.directory = tmp_path / str(len(found))
+        loop = Loop(recording, config | {"rules": {"spike": False}}).run(150)
+        for step in range(120):
+            loop.run(1, targets=1 + (-1) ** step * step / 40)
+        (incident,) = loop.monitor.incidents
+        found.append(incident)
+        run = finish(recording)
+    assert [one.rule for one in found] == ["divergence"] * 2
+    assert abs(found[0].step - found[1].step) <= 3 and abs(found[0].found_step - found[1].found_step) <= 15
+    assert len(marked(run)) > 200
+    assert [(one.rule, one.step) for one in run.diagnose()] == [("divergence", found[1].step)]
+
+
 def test_a_thinned_step_can_be_stopped_and_its_spike_is_found(recording):
     loop = Loop(recording, NOTHING | {"stop_on": "non_finite"}).run(30).run(1, targets=1000).run(30)
     before = loop.state()

@@ -93,7 +93,7 @@ class Meter(HostMeter):
             worker, dtype = kernel_for(tensor.dtype)
             page, row = self._summarise(worker, address, tensor.numel(), scale)
             return one(Reading, (page, row, tensor.shape, dtype))
-        self.doubts += 1
+        self._note_unknown()
         return self._measure_any(tensor, scale)
 
     def batch(self, tensors: Sequence[Tensor]) -> Batch | None:
@@ -114,7 +114,7 @@ class Meter(HostMeter):
     def measure_each(self, tensors: Sequence[Tensor], scale: Scale = 1.0) -> Sequence[Reading | None]:
         """As `measure`, in one call of the kernel where all the tensors are of the commonest kind, or on CUDA."""
         if (batch := self.batch(tensors)) is None:
-            self.doubts += 1
+            self._note_unknown()
             return self._measure_mixed(tensors, scale)
         page = self._summarise_each(batch.work, scale)
         return many(Reading, repeat(page), count(), batch.layout.shapes, batch.layout.dtype_names)

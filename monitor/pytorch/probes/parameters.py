@@ -32,15 +32,20 @@ class Parameters(Probe):
         """By the optimizer's number."""
         self._states: dict[int, int] = {}
         """By the optimizer's number, how many parameters had a state before its last step."""
+        self._faults = 0
 
     def wanted(self) -> bool:
         return self.features.parameters or self.features.updates
+
+    def start_backward(self) -> None:
+        self._faults = self.meter.faults  # those of the forward may be a mask's
 
     @torch.no_grad()
     def before_update(self, update: Update) -> None:
         self._before.pop(update.number, None)  # from a step that raised
         had, self._states[update.number] = self._states.get(update.number, 0), len(update.states)
-        if self.recorder.is_thinned and len(update.states) >= had:  # a lost state shows in this step alone
+        # A lost state, and a weight that was spoilt before the update, show in this step alone.
+        if self.recorder.is_thinned and len(update.states) >= had and self.meter.faults == self._faults:
             return
         context, frame = self.context, self.recorder.frame
         histogram = self.features.parameters and context.wants_histograms()
