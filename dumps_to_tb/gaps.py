@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -40,7 +40,7 @@ def run_gaps(files: RunFiles, last_steps: Mapping[tuple[Path, int], int] | None 
     """`last_steps` is as for a `History`."""
     ranks: dict[Gap, list[int]] = {}
     for rank in files.ranks:
-        for gap in dict.fromkeys(_gaps_of(History(files, rank, Tolerant(), last_steps))):
+        for gap in _joined(_gaps_of(History(files, rank, Tolerant(), last_steps))):
             ranks.setdefault(gap, []).append(rank)
     world_size = max((description.process.world_size for description in files.descriptions), default=0)
     absent = world_size - len(files.ranks)
@@ -57,6 +57,18 @@ def is_silent_by_config(description: Description, last_step: int | None) -> bool
         is_left_out = isinstance(ranks, list) and ranks and description.process.rank not in ranks
         return bool(is_left_out) or start > description.first_step
     return isinstance(times, int) and (last_step - start) // max(description.step_interval, 1) + 1 >= times
+
+
+def _joined(gaps: Iterable[Gap]) -> list[Gap]:
+    """A launch that thins the files of an earlier one tells of the same steps again."""
+    joined: list[Gap] = []
+    for gap in dict.fromkeys(gaps):
+        same = (at for at, one in enumerate(joined) if replace(gap, last_step=one.last_step) == one)
+        if (at := next(same, None)) is None:
+            joined.append(gap)
+        elif (end := joined[at].last_step) is not None and (gap.last_step is None or gap.last_step > end):
+            joined[at] = gap
+    return joined
 
 
 def _gaps_of(history: History) -> Iterator[Gap]:

@@ -82,7 +82,7 @@ class Report(Findings):
             rules_by_reason.setdefault(reason, []).append(rule)
         sections = {
             "Not checked": [f"{', '.join(rules)}: {reason}" for reason, rules in rules_by_reason.items()],
-            "Not recorded, and so not checked": self._gaps.lines(),
+            "Not recorded": self._gaps.lines(),
             "How it ended": list(endings(self.files)),
         }
         return {heading: lines for heading, lines in sections.items() if lines}

@@ -26,7 +26,7 @@ PART = "the detail of old steps"
 AROUND_INCIDENTS = 100
 """Steps on each side that stay whole, as do the latest. Fewer where so many would not fit."""
 
-_REASON = "To stay within disk_budget_gb, healthy steps with the scalar `thinned` have kept only their scalars."
+_REASON = "For disk_budget_gb, steps with the scalar `thinned` were checked and then kept only their scalars."
 _FILE_STEPS = (1000, 500, 200, 100, 50, 20, 10, 5)
 _FILES_IN_BUDGET = 12
 _BYTES_PER_ROW, _BYTES_PER_HISTOGRAM = 130, 1500
@@ -71,7 +71,7 @@ class DiskBudget:
             per_step = _estimate(record, 1 / Features.of(settings).interval) / settings.step_interval
             fits = (steps for steps in _FILE_STEPS if steps * per_step * _FILES_IN_BUDGET <= self._limit)
             self._file_steps = next(fits, _FILE_STEPS[-1])
-        if "step_count_per_record" not in self._settings.model_fields_set:
+        if style.steps_per_file > self._file_steps:
             style = copy.copy(style)
             style.steps_per_file = self._file_steps
         return style

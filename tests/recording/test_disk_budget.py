@@ -1,5 +1,6 @@
 """disk_budget_gb: what goes, what stays, and what a reader or a killed job meets."""
 
+import json
 import os
 import subprocess
 import sys
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+from records.written_dumps import trainermon
 from records.written_runs import incident
 from support.long_job import KINDS, NAMES, LongJob
 from support.loop import Loop
@@ -84,6 +86,13 @@ def test_earlier_launches_count_and_are_thinned_and_another_run_is_left_alone(tm
     whole, marked = steps_of(tmp_path)
     assert whole | marked == set(range(600))
     assert len(marked & set(range(200))) > 100
+    (gap,) = json.loads(trainermon("report", tmp_path, "--json").stdout)["gaps"]
+    assert (gap["first_step"], gap["last_step"]) == (min(marked), max(marked))
+
+
+def test_files_that_the_config_makes_long_are_cut_to_fit(tmp_path):
+    LongJob(tmp_path, disk_budget_gb=BUDGET, step_count_per_record=1000).run(600).close()
+    assert size_of(tmp_path) <= BUDGET * 1e9
 
 
 def test_a_budget_that_the_scalars_outgrow_gives_one_warning(tmp_path, caplog):
