@@ -13,9 +13,12 @@ from dumps_to_tb.history import History
 from dumps_to_tb.ranks import FileRows, across_ranks
 from monitor.config import ConfigSource, load_settings
 from monitor.diagnosis import RULE_NAMES, Diagnosis, RuleFunction
+from monitor.diagnosis.rules import RULES
 from monitor.messages import InputError, warn
 from monitor.records.incidents import Incident, Verdict
 from monitor.records.layout import launch_file
+
+_SPREAD = {rule.name for rule in RULES if rule.spreads}
 
 
 @dataclass(frozen=True)
@@ -79,11 +82,13 @@ def launch_verdicts(history: History, rules: Rules | None = None, replayer: Repl
     stored = [_stored(history, launch, needed=rules is None) for launch in history.launches]
     due = [launch for launch, own in zip(history.launches, stored, strict=True) if rules or own is None]
     replayed = iter(replayer(history, due, rules or Rules()) if due else ())
-    verdicts = []
+    verdicts: list[Verdict] = []
     for index, own in enumerate(stored):
         verdict = next(replayed) if rules or own is None else own
         found = [_with_notes(one, own.incidents) for one in verdict.incidents] if rules and own else verdict.incidents
-        verdicts.append(Verdict(history.standing_incidents(index, found), verdict.unchecked))
+        start = history.launches[index].first_step
+        new = [one for one in history.standing_incidents(index, found) if not _carries_on(one, start, verdicts)]
+        verdicts.append(Verdict(new, verdict.unchecked))
     return verdicts
 
 
@@ -98,6 +103,26 @@ def checked_rules(verdict: Verdict) -> list[str]:
     if verdict.unchecked is None:
         return []
     return [*(name for name in RULE_NAMES if name not in verdict.unchecked), *verdict.across_ranks]
+
+
+def _carries_on(incident: Incident, launch_start: int, earlier: list[Verdict]) -> bool:
+    """A resumed launch finds a lasting fault again. If an earlier one has it, that one's incident is extended."""
+    for incidents in (verdict.incidents for verdict in earlier) if incident.step < launch_start else ():
+        for at, old in enumerate(incidents):
+            findings = {one.rule: one.name for one in old.effects} | {old.rule: old.name}
+            is_same = incident.rule in findings and (
+                incident.rule in _SPREAD or findings[incident.rule] == incident.name
+            )
+            if is_same and old.last_step >= incident.step:
+                incidents[at] = replace(
+                    old,
+                    last_step=incident.last_step,
+                    severity="error" if incident.severity == "error" else old.severity,
+                    effects=[*old.effects, *(one for one in incident.effects if one.rule not in findings)],
+                    action=old.action or incident.action,
+                )
+                return True
+    return False
 
 
 def _stored(history: History, launch: Launch, needed: bool) -> Verdict | None:

@@ -129,6 +129,19 @@ def test_moments_lost_on_resume(recording, by, loads_optimizer):
     assert second.run(5).found() == ([] if loads_optimizer else [("state_reset", 15)])
 
 
+def test_a_fault_that_lasts_through_a_resume_is_one_incident(recording):
+    state = None
+    for _ in range(2):
+        loop = Loop(recording, {"rules": {"state_reset": False}}, lambda every: torch.optim.Adam(list(every)[2:]))
+        if state:
+            loop.monitor.load_state_dict(state)
+        state = loop.run(15).monitor.state_dict()
+        assert [rule for rule, _ in loop.found()] == ["stale_optimizer"]
+    run = recording.finish()
+    for incidents in (run.incidents, run.diagnose()):
+        assert [(one.rule, one.step, one.last_step) for one in incidents] == [("stale_optimizer", 0, 29)]
+
+
 def test_baselines_go_through_a_checkpoint(recording):
     first = Loop(recording).run(40)
     state = json.loads(json.dumps(first.monitor.state_dict()))
