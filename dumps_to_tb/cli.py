@@ -7,6 +7,7 @@ import shlex
 import signal
 import time
 from contextlib import suppress
+from importlib import metadata
 from pathlib import Path
 from typing import Annotated
 
@@ -52,8 +53,16 @@ def _app() -> typer.Typer:
 app, csv2tb_app = _app(), _app()
 
 
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"trainermon {metadata.version('trainermon')}")
+        raise typer.Exit
+
+
 @app.callback()
-def _commands() -> None:
+def _commands(
+    _version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
     """Reads what TrainerMon or msprobe recorded."""
 
 

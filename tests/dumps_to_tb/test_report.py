@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 from dataclasses import replace
+from importlib import metadata
 
 import pytest
 from records.written_runs import incident, put, rank_directory, table, write_launch
@@ -77,3 +78,7 @@ def test_bad_input_exits_with_2(tmp_path):
 def test_the_module_runs_as_a_command(tmp_path):
     result = subprocess.run([sys.executable, "-m", "dumps_to_tb", "report", tmp_path], capture_output=True, text=True)
     assert result.returncode == 2 and result.stderr.startswith("Error: Found no run")
+
+
+def test_the_version():
+    assert CliRunner().invoke(app, ["--version"]).stdout == f"trainermon {metadata.version('trainermon')}\n"
