@@ -167,7 +167,8 @@ class DumpSettings(Section):
     extra_info: bool = True
     """False leaves out `stack.json` and `construct.json`."""
     dump_enable: bool | None = None
-    """If present, the file is read again at each `start`, and this key switches dumping on and off."""
+    """If present, the file is read again at each `start`, and this key switches dumping on and off. Edits of
+    `overflow_nums` and of the keys of online checking have no effect."""
     disk_budget_gb: Annotated[float, Field(gt=0, le=1e9)] = 50
     """What one debugger may write, over all steps. Tensor files stop at nine tenths of it."""
     framework: Literal["pytorch", "mindspore"] | None = None

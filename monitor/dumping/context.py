@@ -7,9 +7,9 @@ from collections.abc import Callable
 from typing import Any
 
 from monitor.dumping.collector import Collector
-from monitor.dumping.patches import Handle
 from monitor.dumping.stacks import Stacks
 from monitor.dumping.values import Tensors
+from monitor.recording.patches import Handle
 
 Hook = Callable[..., None]
 

@@ -16,9 +16,9 @@ import numpy as np
 from monitor.config.dump_settings import DumpSettings
 from monitor.dumping.disk import TENSOR_SHARE, Budget
 from monitor.dumping.disk_thread import DiskThread, StallError
-from monitor.dumping.patches import Handle, remove_all
 from monitor.messages import InputError, did_you_mean, logger
 from monitor.recording.exits import close_at_exit
+from monitor.recording.patches import Handle, remove_all
 from monitor.recording.readings import Reading
 from monitor.records.grad_probe_writer import GradProbeWriter, Summary
 

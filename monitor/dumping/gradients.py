@@ -14,10 +14,10 @@ from typing import Any
 
 from monitor.dumping.collector import Call
 from monitor.dumping.context import Context
-from monitor.dumping.patches import Handle
 from monitor.dumping.routes import Port, Route
 from monitor.dumping.values import NULL
 from monitor.dumping.watch import Watch
+from monitor.recording.patches import Handle
 
 Tensor = Any
 Gradients = Sequence[Tensor]

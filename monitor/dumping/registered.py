@@ -8,9 +8,9 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from monitor.dumping.patches import Patch, remove_all
 from monitor.dumping.tracer import Tracer
 from monitor.messages import InputError, did_you_mean, warn
+from monitor.recording.patches import Patch, remove_all
 
 _FRAMEWORKS = ("torch", "mindspore")
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from monitor.dumping.collector import Call
 from monitor.dumping.context import Context
-from monitor.dumping.patches import Handle, remove_all
 from monitor.dumping.values import NULL, Describer, Keys
+from monitor.recording.patches import Handle, remove_all
 
 _SLOT = "\1"  # JSON text never holds one
 

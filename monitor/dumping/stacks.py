@@ -7,10 +7,11 @@ import os
 from dataclasses import dataclass
 from types import CodeType, FrameType
 
+from monitor.recording.identity import OWN_DIRECTORY
+
 MAX_FRAMES = 200
 MAX_KNOWN = 10_000
 
-OWN_DIRECTORY = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _PSEUDO_PARENTS = {f"{os.sep}clip_grad.py": "clip_grad", f"{os.sep}optim{os.sep}optimizer.py": "optimizer"}
 
 

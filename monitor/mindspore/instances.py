@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
-from monitor.dumping.patches import Patch, remove_all
+from monitor.recording.patches import Patch, remove_all
 
 
 class Instances:

@@ -13,7 +13,6 @@ from typing import Any, Protocol
 from mindspore import nn
 
 from monitor.config.selection import select
-from monitor.dumping.patches import remove_all
 from monitor.mindspore.backward import AfterBackward
 from monitor.mindspore.compiled_hooks import CompiledHooks
 from monitor.mindspore.forward import Modes
@@ -37,6 +36,7 @@ from monitor.mindspore.scaling import Scaling
 from monitor.mindspore.stepping import StepTracker
 from monitor.recording.calls import Site
 from monitor.recording.nested import MAX_ITEMS
+from monitor.recording.patches import remove_all
 from monitor.recording.recorder import Recorder
 
 

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from monitor.pytorch.events import Forward
 from monitor.pytorch.hooks import shield
 from monitor.pytorch.measure import Scale, fetch_scalar
 from monitor.pytorch.nested import tensors_in
 from monitor.pytorch.private import engine, graph_task
+from monitor.recording.calls import Forward
 from monitor.recording.recorder import Recorder
 
 NO_TASK = -1

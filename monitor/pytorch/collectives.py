@@ -12,8 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from monitor.dumping.patches import Patch
 from monitor.pytorch.nested import tensors_in
+from monitor.recording.patches import Patch, after_wait
 
 _SAME, _SECOND = (0, 0), (1, 0)
 _OPERATORS: dict[str, tuple[str, tuple[int | None, int | None]]] = {
@@ -64,19 +64,12 @@ def listen(listener: Listener) -> None:
     _listeners.add(listener)
     if _installed:
         return
-    library, real_wait = torch.library.Library("c10d", "IMPL"), dist.Work.wait
+    library = torch.library.Library("c10d", "IMPL")
     for name, (function, places) in _OPERATORS.items():
         if hasattr(torch.ops.c10d, name):
             kernel = partial(_kernel, getattr(torch.ops.c10d, name).default, function, places)
             library.impl(name, kernel, "BackendSelect", with_keyset=True)
-
-    def wait(work: Any, *args: Any, **kwargs: Any) -> Any:
-        result = real_wait(work, *args, **kwargs)
-        for one in list(_listeners):
-            one.waited(work)
-        return result
-
-    _installed.append((library, Patch(dist.Work, "wait", wait)))
+    _installed.append((library, after_wait(dist.Work, _waited)))
 
 
 def stop_listening(listener: Listener) -> None:
@@ -85,6 +78,11 @@ def stop_listening(listener: Listener) -> None:
         library, patch = _installed.pop()
         library._destroy()
         patch.remove()
+
+
+def _waited(work: Any) -> None:
+    for listener in list(_listeners):
+        listener.waited(work)
 
 
 def _kernel(operator: Any, function: str, places: tuple[int | None, ...], keys: Any, *args: Any) -> Any:

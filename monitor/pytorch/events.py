@@ -11,8 +11,6 @@ from monitor.pytorch.inventory import Weight
 from monitor.pytorch.measure import Scale
 from monitor.pytorch.parts import AnyOptimizer
 from monitor.pytorch.stacks import is_a
-from monitor.recording.calls import Forward as Forward
-from monitor.recording.calls import Visit as Visit
 
 
 @dataclass(frozen=True)

@@ -14,13 +14,12 @@ from monitor.pytorch.backward import NO_TASK, inside_custom_function
 from monitor.pytorch.compiled.call_hooks import CallHooks
 from monitor.pytorch.compiled.runtime import Flags, Traced
 from monitor.pytorch.compiled.tracing import can_observe_graphs
-from monitor.pytorch.events import Forward, Visit
 from monitor.pytorch.fast_path import LiftedHooks, may_take_fast_path
 from monitor.pytorch.hooks import shield
-from monitor.pytorch.inventory import Site
 from monitor.pytorch.private import MODULE_CALLS, graph_task
 from monitor.pytorch.probe import Context
 from monitor.pytorch.probes import IN_GRAPHS, NOT_IN_GRAPHS, WITH_MODES, WORTH_A_CHANGED_GRAPH
+from monitor.recording.calls import Forward, Site, Visit
 from monitor.recording.probes import AnyProbe
 
 _Listeners = tuple[list[AnyProbe], list[AnyProbe]]

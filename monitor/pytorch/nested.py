@@ -9,7 +9,6 @@ from typing import Any
 from torch import Tensor
 
 from monitor.recording.nested import MAX_DEPTH, MAX_ITEMS, instances_in
-from monitor.recording.nested import numbered as numbered
 
 tensors_in: Callable[[Any], list[Tensor]] = partial(instances_in, Tensor)
 

@@ -19,9 +19,7 @@ from monitor.pytorch.inventory import Inventory, Weight
 from monitor.pytorch.measure import Meter, Scale, cuda
 from monitor.pytorch.measure.batches import Batch
 from monitor.pytorch.stacks import is_a
-from monitor.recording.probes import BaseContext, BaseProbe
-from monitor.recording.probes import add_row as add_row
-from monitor.recording.probes import add_rows as add_rows
+from monitor.recording.probes import BaseContext, BaseProbe, add_rows
 from monitor.recording.readings import Block, Origin, Row, many
 from monitor.recording.recorder import Recorder
 from monitor.records.table import Floats

@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 
-from monitor.dumping.stacks import OWN_DIRECTORY
 from monitor.pytorch.private import find
+from monitor.recording.identity import OWN_DIRECTORY
 from monitor.records.description import Collective, Whereabouts
 
 _RECORDERS = ("_dump_fr_trace_json", "_dump_nccl_trace_json")

@@ -6,17 +6,17 @@ import os
 import re
 import sys
 import traceback
-from pathlib import Path
 
 from monitor.config.settings import Communication
 from monitor.messages import logger
+from monitor.recording.identity import OWN_DIRECTORY
 
 
 class CollectiveSites:
     def __init__(self, options: Communication, framework_directory: str) -> None:
         self._patterns = list(map(re.compile, options.cc_codeline))
         self._only_logs = options.cc_log_only
-        self._libraries = (os.path.join(framework_directory, ""), os.path.join(Path(__file__).parents[1], ""))
+        self._libraries = (os.path.join(framework_directory, ""), OWN_DIRECTORY)
         self._logged: set[str] = set()
 
     def is_chosen(self, function: str) -> bool:

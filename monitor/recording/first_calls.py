@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import traceback
 from functools import partial
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any, ClassVar
 
 from monitor.messages import logger
 from monitor.recording.calls import Site, Visit
+from monitor.recording.identity import OWN_DIRECTORY
 from monitor.recording.nested import instances_in
 from monitor.recording.probes import BaseContext, BaseProbe
 from monitor.records.structure import write_module_struct, write_stack_info
@@ -49,7 +49,7 @@ class ExecutionOrder(_FirstCalls):
 
 class CallStacks(_FirstCalls):
     part = "stack_info"
-    plumbing: ClassVar[tuple[str, ...]] = (os.path.join(Path(__file__).parents[1], ""),)
+    plumbing: ClassVar[tuple[str, ...]] = (OWN_DIRECTORY,)
     """Files whose frames are left out. An adapter adds its framework's."""
 
     def wanted(self) -> bool:

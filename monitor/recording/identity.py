@@ -7,6 +7,7 @@ import platform
 from contextlib import suppress
 from importlib import metadata
 
+OWN_DIRECTORY = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LIBRARIES = ("trainermon", "numpy", "numba")
 
 

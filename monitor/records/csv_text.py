@@ -20,7 +20,7 @@ MAX_RECODED_BYTES = 2**30
 BLOCK_BYTES = 2**22
 
 RESTORE = "Repair or delete that line, or move the file away to read the run without it."
-_MAX_TITLE_LINES = 20
+MAX_TITLE_LINES = 20
 WRITTEN_START = b"vpp_stage,name,step"
 
 
@@ -85,7 +85,7 @@ def open_utf8(path: Path) -> BinaryIO:
 def read_header(file: BinaryIO, path: Path) -> tuple[Header, int] | None:
     """The header and its line number, leaving the file after it. None while the header is not all written."""
     lines: list[str] = []
-    for number in range(1, _MAX_TITLE_LINES + 2):
+    for number in range(1, MAX_TITLE_LINES + 2):
         raw = file.readline(MAX_LINE_BYTES)
         if not raw.endswith(b"\n"):
             started = raw.removeprefix(codecs.BOM_UTF8).partition(b"\0")[0][: len(WRITTEN_START)]

@@ -8,9 +8,7 @@ from pathlib import Path
 
 from monitor.messages import InputError
 from monitor.records.csv_cells import Rows
-from monitor.records.csv_text import Header, open_utf8
-
-_MAX_TITLE_LINES = 20
+from monitor.records.csv_text import MAX_TITLE_LINES, Header, open_utf8
 
 
 def read_sheet(
@@ -36,7 +34,7 @@ def read_sheet(
 
 
 def _header(text: str, needed: set[str], title: Callable[[str], str]) -> tuple[Header, int] | None:
-    for number, line in enumerate(text.split("\n", _MAX_TITLE_LINES)[:_MAX_TITLE_LINES]):
+    for number, line in enumerate(text.split("\n", MAX_TITLE_LINES)[:MAX_TITLE_LINES]):
         for delimiter in ",;\t|":
             columns = tuple(
                 map(title, next(csv.reader([line.strip()], delimiter=delimiter, skipinitialspace=True), []))

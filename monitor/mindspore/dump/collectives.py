@@ -8,10 +8,10 @@ from typing import Any
 from mindspore import Tensor
 
 from monitor.dumping.collector import Call
-from monitor.dumping.patches import Patch, after_wait
 from monitor.dumping.values import as_outputs
 from monitor.mindspore.dump.context import Context
 from monitor.mindspore.nested import tensors_in
+from monitor.recording.patches import Patch, after_wait
 
 
 @dataclass(eq=False)

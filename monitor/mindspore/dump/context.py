@@ -13,11 +13,11 @@ from monitor.dumping import context
 from monitor.dumping.collector import Collector
 from monitor.dumping.context import Hook
 from monitor.dumping.gradients import BackwardEntries
-from monitor.dumping.patches import Handle
 from monitor.dumping.stacks import Stacks
 from monitor.mindspore.arrays import device_target, dtype_name, executor, wait
 from monitor.mindspore.dump.compiled import TensorHook, hidden
 from monitor.mindspore.dump.tensors import HostTensor, MindSporeTensors, elements, needs_gradient
+from monitor.recording.patches import Handle
 
 
 class Context(context.Context):

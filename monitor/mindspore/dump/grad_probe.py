@@ -13,12 +13,12 @@ from mindspore import Tensor
 from monitor.config.dump_settings import DumpSettings
 from monitor.dumping import grad_probe
 from monitor.dumping.disk import Budget
-from monitor.dumping.patches import Patch
 from monitor.messages import InputError, logger
 from monitor.mindspore.arrays import device_target, wait
 from monitor.mindspore.dump.cells import OPTIMIZERS, parameter_names
 from monitor.mindspore.dump.tensors import checksum, elements, measure
 from monitor.mindspore.process import in_graph_mode, is_distributed, own_rank
+from monitor.recording.patches import Patch
 from monitor.recording.readings import Reading
 
 

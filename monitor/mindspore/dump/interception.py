@@ -17,13 +17,13 @@ from typing import Any
 from mindspore import nn
 from mindspore.ops import Primitive
 
-from monitor.dumping.patches import Patch
-from monitor.dumping.stacks import OWN_DIRECTORY
 from monitor.mindspore.dump import jit_calls
 from monitor.mindspore.dump.apis import Api, all_sites, api_named, is_dumped, primitive_classes
 from monitor.mindspore.dump.calls import Calls
 from monitor.mindspore.dump.compiled import CALLABLES, FUNCTIONS, Layer, hidden
 from monitor.mindspore.dump.mindtorch import module_types
+from monitor.recording.identity import OWN_DIRECTORY
+from monitor.recording.patches import Patch
 
 Function = Callable[..., Any]
 

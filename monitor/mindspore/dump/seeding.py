@@ -11,9 +11,9 @@ from mindspore import mint, nn, ops
 from mindspore.common.seed import _get_graph_seed
 from mindspore.ops._primitive_cache import _PRIM_CACHE
 
-from monitor.dumping.patches import Patch, remove_all
 from monitor.dumping.seeding import NPU_ENVIRONMENT
 from monitor.mindspore.arrays import device_target
+from monitor.recording.patches import Patch, remove_all
 
 _CELLS = ("Dropout", "Dropout1d", "Dropout2d", "Dropout3d")
 

@@ -14,13 +14,13 @@ import mindspore as ms
 from mindspore import ops
 from mindspore._c_expression import CommHandle
 
-from monitor.dumping.patches import Patch, after_wait, remove_all
 from monitor.mindspore.graphs import Runtime
 from monitor.mindspore.nested import tensors_in
 from monitor.mindspore.probe import Context, Probe
 from monitor.mindspore.process import is_distributed
 from monitor.recording.collective_sites import CollectiveSites
 from monitor.recording.nested import instances_in, numbered
+from monitor.recording.patches import Patch, after_wait, remove_all
 from monitor.recording.probes import add_row
 from monitor.recording.readings import Origin
 

@@ -13,9 +13,9 @@ from torch.overrides import TorchFunctionMode
 
 from monitor.pytorch.attention.compiled import CompiledCall
 from monitor.pytorch.attention.operands import Unreadable, query_and_key
-from monitor.pytorch.measure.attention import DROPPED
 from monitor.pytorch.measure.scores import Scores, batched
 from monitor.pytorch.modes import put_modes, take_modes
+from monitor.recording.attention import DROPPED
 
 
 def reader(call: CompiledCall) -> Callable[[], Tensor] | None:

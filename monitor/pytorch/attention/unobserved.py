@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from monitor.pytorch.compiled.regions import is_compiled
-from monitor.pytorch.inventory import Site
 from monitor.recording.attention import ATTENTION_ATTRIBUTE, ATTENTION_CLASS
+from monitor.recording.calls import Site
 from monitor.recording.recorder import Recorder
 
 UNKNOWN = "No known attention call ran inside (l2_targets can name a module whose first two inputs are q and k)"

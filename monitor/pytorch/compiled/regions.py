@@ -10,8 +10,9 @@ from torch import nn
 
 from monitor.pytorch.compiled.tracing import Subgraphs, can_observe_graphs
 from monitor.pytorch.hooks import never_compiled, without_our_hooks
-from monitor.pytorch.inventory import Inventory, Site
+from monitor.pytorch.inventory import Inventory
 from monitor.pytorch.private import IN_GRAPHS, find, why_off
+from monitor.recording.calls import Site
 from monitor.recording.recorder import Recorder
 
 _NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")

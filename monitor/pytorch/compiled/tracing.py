@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from monitor.pytorch.compiled.lowering import define_operators, graph_in_progress, operators
 from monitor.pytorch.compiled.runtime import Flags, Port
-from monitor.pytorch.nested import MAX_DEPTH, MAX_ITEMS
+from monitor.recording.nested import MAX_DEPTH, MAX_ITEMS
 
 _LEAVING, _WITH_GRADIENTS = Flags.LEAVING.value, Flags.WITH_GRADIENTS.value
 _STARTED_WITH_GRADIENTS = Flags.STARTED_WITH_GRADIENTS.value

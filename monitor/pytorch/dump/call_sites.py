@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from monitor.dumping.stacks import OWN_DIRECTORY
 from monitor.pytorch.dump.apis import Api
+from monitor.recording.identity import OWN_DIRECTORY
 
 _TORCH = os.path.dirname(torch.__file__)
 _PLUMBING = {

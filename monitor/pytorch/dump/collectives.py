@@ -10,12 +10,12 @@ from typing import Any
 
 import torch.distributed as dist
 
-from monitor.dumping.patches import Patch, after_wait
 from monitor.pytorch.dump.apis import Api, Role, Writes
 from monitor.pytorch.dump.call_sites import caller_of
 from monitor.pytorch.dump.calls import ApiCalls, Running
 from monitor.pytorch.dump.context import Context
 from monitor.pytorch.nested import tensors_in
+from monitor.recording.patches import Patch, after_wait
 
 _BATCH = "batch_isend_irecv"
 _OLDER_NAMES = ("all_gather_into_tensor", "_all_gather_base", "reduce_scatter_tensor", "_reduce_scatter_base")

@@ -13,12 +13,12 @@ from torch.compiler import is_compiling
 from monitor.dumping import context
 from monitor.dumping.collector import Call, Collector
 from monitor.dumping.gradients import BackwardEntries
-from monitor.dumping.patches import Handle
 from monitor.dumping.stacks import Stacks
 from monitor.dumping.watch import Watch
 from monitor.pytorch.dump.tensors import TorchTensors
 from monitor.pytorch.hooks import Hook, shield, tensor_hook
 from monitor.pytorch.private import engine, in_functorch, tracing_state
+from monitor.recording.patches import Handle
 
 
 class Context(context.Context):

@@ -13,11 +13,11 @@ from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.utils.hooks import RemovableHandle
 
-from monitor.dumping.patches import remove_all
 from monitor.pytorch.dump.context import Context
 from monitor.pytorch.dump.interception import Interception
 from monitor.pytorch.dump.modules import ModuleCalls
 from monitor.pytorch.fast_path import HAS_FAST_PATH, may_take_fast_path
+from monitor.recording.patches import remove_all
 
 
 class _Thread(threading.local):

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from monitor.dumping.patches import Patch, remove_all
 from monitor.pytorch.dump.apis import Api, Role, Writes, api_of
 from monitor.pytorch.dump.calls import ApiCalls
 from monitor.pytorch.dump.collectives import Collectives
@@ -18,6 +17,7 @@ from monitor.pytorch.dump.operators import Operators
 from monitor.pytorch.modes import Mode, put_modes, take_modes
 from monitor.pytorch.nested import tensors_in
 from monitor.pytorch.private import SCRIPT_TYPES
+from monitor.recording.patches import Patch, remove_all
 
 _PLAIN = {Tensor, torch.nn.Parameter}
 _redispatch = getattr(torch.overrides, "redispatch_function", None)

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from monitor.dumping.patches import Patch, remove_all
 from monitor.dumping.seeding import NPU_ENVIRONMENT
+from monitor.recording.patches import Patch, remove_all
 
 _DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")

@@ -14,7 +14,6 @@ from torch import Tensor
 from monitor.pytorch.measure.layouts import widened
 from monitor.records.histogram import LAST_BIN, MANTISSA_SHIFT
 from monitor.stats.device_summaries import FOLD, HUGE
-from monitor.stats.device_summaries import finish as finish
 
 PIECE = 2**24
 """Elements that are converted at a time; it bounds the memory of temporaries."""

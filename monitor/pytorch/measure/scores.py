@@ -13,9 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from monitor.pytorch.measure.attention import DROPPED
 from monitor.pytorch.measure.layouts import widened
 from monitor.pytorch.measure.transfer import upload
+from monitor.recording.attention import DROPPED
 from monitor.stats.sampling import ATTENTION_EXACT_UP_TO, attention_sample, spread
 
 _KEY_ELEMENTS_AT_ONCE = 2**22

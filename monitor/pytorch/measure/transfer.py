@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from monitor.pytorch.measure.layouts import local
-from monitor.pytorch.measure.portable import finish
 from monitor.recording.frame import Scalar
 from monitor.recording.readings import Pending, Ready
+from monitor.stats.device_summaries import finish
 
 
 class _InFlight:

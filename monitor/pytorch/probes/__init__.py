@@ -15,7 +15,8 @@ from monitor.pytorch.probes.parameters import Buffers, Parameters
 from monitor.pytorch.probes.replay import Replay
 from monitor.pytorch.probes.routers import Routers
 from monitor.pytorch.probes.spectrum import Spectrum
-from monitor.pytorch.probes.structure import CallStacks, ExecutionOrder, ModuleStructure
+from monitor.pytorch.probes.structure import CallStacks, ModuleStructure
+from monitor.recording.first_calls import ExecutionOrder
 from monitor.recording.probes import AnyProbe
 
 PROBES: tuple[type[AnyProbe], ...] = (

@@ -14,13 +14,13 @@ from torch.nn import Parameter
 
 from monitor.pytorch.backward import inside_custom_function
 from monitor.pytorch.compiled.runtime import Flags, Run, Slot, Traced
-from monitor.pytorch.events import Visit
-from monitor.pytorch.inventory import Site
 from monitor.pytorch.nested import tensors_in
 from monitor.pytorch.private import next_node_number
-from monitor.pytorch.probe import Context, Probe, add_row
+from monitor.pytorch.probe import Context, Probe
 from monitor.pytorch.probes.taps import Tap, Taps
 from monitor.recording.activations import ActivationRows
+from monitor.recording.calls import Site, Visit
+from monitor.recording.probes import add_row
 from monitor.recording.readings import Pending, Reading, Row, one
 
 

@@ -22,16 +22,15 @@ from monitor.pytorch.attention import compiled, flex, library_calls, torch_calls
 from monitor.pytorch.attention.operands import Empty, Unreadable
 from monitor.pytorch.attention.unobserved import UNKNOWN, Unobserved
 from monitor.pytorch.backward import in_backward
-from monitor.pytorch.events import Visit
 from monitor.pytorch.fast_path import HAS_FAST_PATH, may_take_fast_path
 from monitor.pytorch.hooks import Hook, eager_only
-from monitor.pytorch.inventory import Site
 from monitor.pytorch.measure import fetch
 from monitor.pytorch.measure.attention import head_sums
 from monitor.pytorch.modes import Mode, put_modes
 from monitor.pytorch.private import in_functorch
 from monitor.pytorch.probe import Context, Probe
 from monitor.recording.attention import add_attention_rows, fit, has_shape_of, head_count
+from monitor.recording.calls import Site, Visit
 
 _FUSED: dict[Any, Callable[..., Tensor]] = {
     F.scaled_dot_product_attention: torch_calls.scaled_dot_product,

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from monitor.pytorch.events import Update
 from monitor.pytorch.inventory import Weight
-from monitor.pytorch.probe import Context, Probe, add_rows
+from monitor.pytorch.probe import Context, Probe
 from monitor.pytorch.stacks import is_a
+from monitor.recording.probes import add_rows
 from monitor.recording.readings import Row
 
 

@@ -11,16 +11,17 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from monitor.dumping.stacks import OWN_DIRECTORY
 from monitor.pytorch import collectives
 from monitor.pytorch.backward import in_backward
 from monitor.pytorch.collectives import Transfer
 from monitor.pytorch.measure import readable
-from monitor.pytorch.nested import numbered
-from monitor.pytorch.probe import Context, Probe, add_row
+from monitor.pytorch.probe import Context, Probe
 from monitor.pytorch.process import is_distributed
 from monitor.pytorch.whereabouts import TORCH_DIRECTORY
 from monitor.recording.collective_sites import CollectiveSites
+from monitor.recording.identity import OWN_DIRECTORY
+from monitor.recording.nested import numbered
+from monitor.recording.probes import add_row
 from monitor.recording.readings import Origin
 
 

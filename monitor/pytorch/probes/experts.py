@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from monitor.pytorch.events import Update, Visit
-from monitor.pytorch.inventory import Site
+from monitor.pytorch.events import Update
 from monitor.pytorch.measure import fetch, readable
 from monitor.pytorch.nested import tensors_in
 from monitor.pytorch.probe import Context, Probe
+from monitor.recording.calls import Site, Visit
 from monitor.recording.readings import Origin, Reading, Row
 
 _TOP_K = ("top_k", "topk", "k", "num_experts_per_tok", "num_selected_experts", "moe_router_topk")

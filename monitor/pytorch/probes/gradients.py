@@ -14,9 +14,10 @@ from monitor.pytorch.events import Update
 from monitor.pytorch.hooks import Hook, tensor_hook
 from monitor.pytorch.inventory import Weight
 from monitor.pytorch.measure import Scale
-from monitor.pytorch.probe import Context, Probe, add_rows
+from monitor.pytorch.probe import Context, Probe
 from monitor.pytorch.process import is_distributed
 from monitor.recording.frame import Frame
+from monitor.recording.probes import add_rows
 from monitor.recording.readings import UNKNOWN, Origin, Reading, Row, one
 
 

@@ -14,7 +14,8 @@ from monitor.pytorch.events import Update
 from monitor.pytorch.inventory import Weight
 from monitor.pytorch.measure import readable, widened
 from monitor.pytorch.nested import tensors_in
-from monitor.pytorch.probe import Context, Probe, add_row
+from monitor.pytorch.probe import Context, Probe
+from monitor.recording.probes import add_row
 from monitor.recording.readings import Block, Reading, Row
 from monitor.records.kinds import optimizer_state_kind
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 import time
 from typing import Any
 
-from monitor.pytorch.events import Update, Visit
+from monitor.pytorch.events import Update
 from monitor.pytorch.hooks import ModuleHooks, eager_only
-from monitor.pytorch.inventory import Site
 from monitor.pytorch.private import engine
 from monitor.pytorch.probe import Context, Probe
 from monitor.pytorch.stacks import is_a
+from monitor.recording.calls import Site, Visit
 from monitor.records.kinds import OWN_TIME
 
 

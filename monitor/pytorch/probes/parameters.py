@@ -12,7 +12,8 @@ from monitor.pytorch.events import Update
 from monitor.pytorch.inventory import Weight
 from monitor.pytorch.measure import fetch_scalar
 from monitor.pytorch.measure.changes import Snapshot
-from monitor.pytorch.probe import Context, Probe, add_row, add_rows
+from monitor.pytorch.probe import Context, Probe
+from monitor.recording.probes import add_row, add_rows
 from monitor.recording.readings import Block, Origin, Reading, Row, UpdateDetail, Updates
 
 

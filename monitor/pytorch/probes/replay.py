@@ -14,13 +14,13 @@ from torch import Tensor
 from monitor.diagnosis.origin import Origin
 from monitor.dumping.disk import step_directory
 from monitor.messages import logger
-from monitor.pytorch.events import Update, Visit
-from monitor.pytorch.inventory import Site
+from monitor.pytorch.events import Update
 from monitor.pytorch.nested import tensors_in
 from monitor.pytorch.probe import Context, Probe
 from monitor.pytorch.replay.following import StepDump, has_compiled_parts
 from monitor.pytorch.replay.moment import MEMORY_BUDGET, Moment, counters_of, size_of, version_of
 from monitor.pytorch.replay.rerun import Outcome, Rerun
+from monitor.recording.calls import Site, Visit
 from monitor.recording.culprits import MAX_REPLAYS, Culprits, Search
 from monitor.recording.frame import Frame
 from monitor.recording.readings import HostPage, Row, one

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from monitor.pytorch.events import Update, Visit
-from monitor.pytorch.inventory import Site
+from monitor.pytorch.events import Update
 from monitor.pytorch.measure import fetch, readable, widened
 from monitor.pytorch.nested import tensors_in
 from monitor.pytorch.probe import Probe
 from monitor.pytorch.probes.spectrum import weight_matrix
+from monitor.recording.calls import Site, Visit
 from monitor.recording.readings import Origin, Reading, Row
 
 

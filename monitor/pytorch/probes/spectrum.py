@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from monitor.pytorch.events import Update, Visit
-from monitor.pytorch.inventory import Site, Weight
+from monitor.pytorch.events import Update
+from monitor.pytorch.inventory import Weight
 from monitor.pytorch.measure import fetch, local, readable, widened
 from monitor.pytorch.measure.transfer import upload
 from monitor.pytorch.probe import Context, Probe
+from monitor.recording.calls import Site, Visit
 from monitor.recording.frame import Frame
 from monitor.recording.readings import Derived, Origin, Pending, Reading, Ready, Row
 from monitor.stats.spectrum import lanczos, lanczos_on_host, stable_rank, start_vector

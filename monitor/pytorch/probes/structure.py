@@ -5,7 +5,6 @@ from __future__ import annotations
 import torch
 
 from monitor.recording import first_calls
-from monitor.recording.first_calls import ExecutionOrder as ExecutionOrder
 
 
 class CallStacks(first_calls.CallStacks):

@@ -16,9 +16,10 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from monitor.pytorch.compiled.runtime import Run, gradient_listeners
-from monitor.pytorch.events import Forward, Visit
 from monitor.pytorch.hooks import tensor_hook
-from monitor.pytorch.probe import Probe, add_row
+from monitor.pytorch.probe import Probe
+from monitor.recording.calls import Forward, Visit
+from monitor.recording.probes import add_row
 from monitor.recording.readings import Reading, Row, one
 
 MAX_UNCONFIRMED_RUNS = 256

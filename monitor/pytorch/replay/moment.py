@@ -13,9 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from monitor.pytorch.inventory import Site
 from monitor.pytorch.measure import readable
 from monitor.pytorch.nested import map_tensors, tensors_in
+from monitor.recording.calls import Site
 
 MEMORY_BUDGET = 256 * 2**20
 """For each of: the inputs and gradients kept in a step, a replay's copies, and the arguments that it keeps."""

@@ -12,11 +12,11 @@ from typing import Any
 
 from mindspore import Tensor, nn
 
-from monitor.dumping.patches import Patch
 from monitor.dumping.stacks import Stack
 from monitor.mindspore.dump.cells import label_of, named_cells, own_parameters
 from monitor.mindspore.dump.graph import taps
 from monitor.mindspore.dump.graph.events import subject_number
+from monitor.recording.patches import Patch
 
 
 class GraphCell:

@@ -15,12 +15,12 @@ from typing import Any
 import numpy as np
 
 from monitor.dumping.collector import Call, Collector
-from monitor.dumping.patches import Patch
 from monitor.dumping.stacks import Stack
 from monitor.dumping.values import NULL, Keys, object_text
 from monitor.mindspore.dump.graph.cells import GraphCell
 from monitor.mindspore.dump.graph.events import Event, Outline, filled, tensor_paths
 from monitor.mindspore.dump.tensors import HostTensor
+from monitor.recording.patches import Patch
 
 _NO_STACK = Stack((), None)
 _GRADIENT_OF = {"output": "input", "input": "output"}

@@ -13,7 +13,6 @@ from mindspore.graph.api import _CellGraphExecutor, _JitExecutor
 
 from monitor.config.dump_settings import DumpSettings
 from monitor.dumping.collector import Collector
-from monitor.dumping.patches import Patch, remove_all
 from monitor.messages import logger
 from monitor.mindspore import arrays
 from monitor.mindspore.dump.cells import OPTIMIZERS
@@ -25,6 +24,7 @@ from monitor.mindspore.dump.graph.kernels import KernelDump
 from monitor.mindspore.dump.tensors import elements
 from monitor.mindspore.process import in_graph_mode
 from monitor.recording.exits import close_at_exit
+from monitor.recording.patches import Patch, remove_all
 
 _SAVING = ("save", "save_grad", "saved")
 _TOO_LATE = "was compiled before start(model), so the cells in it are left out. Call start(model) before its first run."
