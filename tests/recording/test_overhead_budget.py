@@ -15,7 +15,7 @@ from support.models import Lambda, sgd
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from benchmarks.zoo import cases
+from benchmarks.zoo import cases, models
 from benchmarks.zoo.healthy import HEALTHY
 from monitor import TrainerMon, TrainingStopped
 from monitor.config import load_settings
@@ -258,6 +258,11 @@ def test_a_thinned_healthy_run_is_silent(recording, scenario):
     run = finish(recording)
     assert len(marked(run)) > 100
     assert monitor.incidents == run.diagnose() == []
+
+
+def test_a_layer_that_grew_from_zero_between_two_full_steps_is_no_spike():
+    job, _, _ = cases.build("head_that_starts_at_zero", models.deep_lstm, 7)
+    assert job.run(40, {"format": "api", **NOTHING})[0].incidents == []
 
 
 @pytest.mark.parametrize("way", ["checkpointed", "encoder", pytest.param("compiled", marks=pytest.mark.slow)])

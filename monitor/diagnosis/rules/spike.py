@@ -26,6 +26,8 @@ from monitor.records.thinning import THINNED
 _LEAD_STEPS = 10
 """How long after an oversized update a spike is put down to it."""
 _UPDATE_JUMP = 4
+_STALE = 8
+"""After more thinned steps in a row, a layer that has grown cannot be told from one that jumps."""
 
 
 class SpikeOptions(Options):
@@ -58,6 +60,7 @@ class Spike(Rule[SpikeOptions]):
         "_lead_is_faint",
         "_norm",
         "_highest_rate",
+        "_thinned_in_a_row",
     )
 
     def __init__(self, options: SpikeOptions) -> None:
@@ -70,6 +73,7 @@ class Spike(Rule[SpikeOptions]):
         self._rate = self._highest_rate = self._batch_size = self._echo = 0.0
         self._lead_is_faint = False
         self._norm = GradientNorm()
+        self._thinned_in_a_row = 0
 
     def check(self, step: Step) -> Iterator[Anomaly]:
         sign = self._loss_sign(step) or self._gradient_sign(step) or self._activation_sign(step)
@@ -106,6 +110,10 @@ class Spike(Rule[SpikeOptions]):
         self._loss.learn(loss, step.calm)
         self._gradient.learn(self._norm.of(step) or None, step.calm)
         self._jumps.learn(step)
+        self._thinned_in_a_row = self._thinned_in_a_row + 1 if step.is_thinned else 0
+
+    def _ends_long_gap(self, step: Step) -> bool:
+        return self._thinned_in_a_row > _STALE and not step.is_thinned
 
     def _loss_sign(self, step: Step) -> str | None:
         loss, usual = step.scalar("loss"), self._loss
@@ -143,7 +151,7 @@ class Spike(Rule[SpikeOptions]):
 
     def _activation_sign(self, step: Step) -> str | None:
         jump = self._jumps.of(step, "actv", least_count=4)
-        if not len(jump) or jump.max() < 3:
+        if not len(jump) or jump.max() < 3 or self._ends_long_gap(step):
             return None
         widespread = self._after_large_update(step) and (jump > 3).sum() >= max(2, 0.1 * len(jump))
         if widespread or np.count_nonzero(jump > 3 * self.options.factor) >= 2:
@@ -195,16 +203,18 @@ class Spike(Rule[SpikeOptions]):
         self._lead_is_faint = False
         if self._lead:
             return
-        found = None
+        found, is_stale = None, self._ends_long_gap(step)
         if raised and usual.mature:
             found = self._jumps.first(step, loss_rose)
             # One ordinary bump that happens to come just before a spike is not its beginning.
             self._lead_is_faint = (norm or 0) < 2 * usual.highest and not self._loss_sign(step)
-        elif not step.skipped and (self._jumps.of_update(step) > _UPDATE_JUMP or self._starts_too_fast(step)):
+        elif not (step.skipped or is_stale) and (
+            self._jumps.of_update(step) > _UPDATE_JUMP or self._starts_too_fast(step)
+        ):
             found = self._jumps.in_update(step)
             if found and (step.scalar("lr") or 0) > 3 * self._rate > 0:
                 found.evidence["lr_before"] = self._rate
-        elif step.is_thinned and (rate := step.scalar("lr") or 0) > _UPDATE_JUMP * self._highest_rate > 0:
+        elif (step.is_thinned or is_stale) and (rate := step.scalar("lr") or 0) > _UPDATE_JUMP * self._highest_rate > 0:
             evidence = {"kind": "scalars", "row": "lr", "value": rate, "lr_before": self._rate, THINNED: True}
             message = f"The learning rate rose from {self._rate:.3g} to {rate:.3g}."
             found = Anomaly("", message, "update", advice=ADVICE["update"], evidence=evidence, step=step.number)
