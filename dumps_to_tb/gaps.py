@@ -61,14 +61,13 @@ def is_silent_by_config(description: Description, last_step: int | None) -> bool
 
 def _joined(gaps: Iterable[Gap]) -> list[Gap]:
     """A launch that thins the files of an earlier one tells of the same steps again."""
-    joined: list[Gap] = []
-    for gap in dict.fromkeys(gaps):
-        same = (at for at, one in enumerate(joined) if replace(gap, last_step=one.last_step) == one)
-        if (at := next(same, None)) is None:
-            joined.append(gap)
-        elif (end := joined[at].last_step) is not None and (gap.last_step is None or gap.last_step > end):
-            joined[at] = gap
-    return joined
+    longest: dict[Gap, Gap] = {}
+    for gap in gaps:
+        start = replace(gap, last_step=None)
+        end = longest.setdefault(start, gap).last_step
+        if end is not None and (gap.last_step is None or gap.last_step > end):
+            longest[start] = gap
+    return list(longest.values())
 
 
 def _gaps_of(history: History) -> Iterator[Gap]:

@@ -87,7 +87,7 @@ def launch_verdicts(history: History, rules: Rules | None = None, replayer: Repl
         verdict = next(replayed) if rules or own is None else own
         found = [_with_notes(one, own.incidents) for one in verdict.incidents] if rules and own else verdict.incidents
         start = history.launches[index].first_step
-        new = [one for one in history.standing_incidents(index, found) if not _carries_on(one, start, verdicts)]
+        new = [one for one in history.standing_incidents(index, found) if not _fold_into(one, start, verdicts)]
         verdicts.append(Verdict(new, verdict.unchecked))
     return verdicts
 
@@ -105,8 +105,8 @@ def checked_rules(verdict: Verdict) -> list[str]:
     return [*(name for name in RULE_NAMES if name not in verdict.unchecked), *verdict.across_ranks]
 
 
-def _carries_on(incident: Incident, launch_start: int, earlier: list[Verdict]) -> bool:
-    """A resumed launch finds a lasting fault again. If an earlier one has it, that one's incident is extended."""
+def _fold_into(incident: Incident, launch_start: int, earlier: list[Verdict]) -> bool:
+    """A resumed launch finds a lasting fault again. Extends an earlier one's incident of it, if there is one."""
     for incidents in (verdict.incidents for verdict in earlier) if incident.step < launch_start else ():
         for at, old in enumerate(incidents):
             findings = {one.rule: one.name for one in old.effects} | {old.rule: old.name}

@@ -114,10 +114,11 @@ def _gather(input_params: Tensor, input_indices: Tensor, axis: int, batch_dims: 
 
 def _classes(function: Function) -> Function:
     """MindSpore takes classes as int32."""
+    function = _without_old_switches(function)
 
     def loss(input: Tensor, target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         classes = target if target.is_floating_point() else target.long()
-        return _without_old_switches(function)(input, classes, *args, **kwargs)
+        return function(input, classes, *args, **kwargs)
 
     return loss
 

@@ -19,6 +19,7 @@ from monitor.pytorch.hooks import shield
 from monitor.pytorch.private import engine
 from monitor.pytorch.wrapped import Wrapped
 from monitor.recording.journal import Journal
+from monitor.recording.patches import remove_all
 from monitor.recording.responder import Extensions, TrainingStopped
 from monitor.records.incidents import Incident
 from monitor.trainer_mon import TrainerMon
@@ -84,8 +85,7 @@ class MonitorCallback:
         self._monitor.monitor(model, optimizers, scaler=scaler, start_iteration=step)
 
     def _end(self, failure: BaseException | None = None) -> None:
-        while self._wrapped:
-            self._wrapped.pop().remove()
+        remove_all(self._wrapped)
         self._monitor.__exit__(None, failure, None)
 
     def _state(self) -> dict[str, Any]:

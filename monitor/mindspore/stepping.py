@@ -142,8 +142,7 @@ class StepTracker:
             self._close(late=True)
         self._recorder.note_training()
         if optimizer in self._open or (self._open and optimizer is None):  # its call raised, and this is the next try
-            for kind in _KINDS_BEFORE_UPDATE:
-                self._recorder.frame.rows.pop(kind, None)
+            self._recorder.frame.drop(*_KINDS_BEFORE_UPDATE)
         self._backward.running &= optimizer is None
         first = not self._stepped
         watched = self.watched[optimizer]

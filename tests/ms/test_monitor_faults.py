@@ -1,9 +1,6 @@
 """The faults of tests/reliability that take another path in MindSpore."""
 
-import contextlib
 import os
-import sys
-from pathlib import Path
 
 import mindspore as ms
 import numpy as np
@@ -11,9 +8,8 @@ import pytest
 from mindspore import nn, ops
 from mindspore.graph.api import _pynative_executor as executor
 from support import oracle
+from support.interruptions import cutting_in
 from support.ms_jobs import Mlp, assert_mlp_step, batches, mlp_by_hand, recover, scalars, seeded, stepper, weights
-
-import monitor as package
 
 
 def job():
@@ -53,34 +49,15 @@ def test_a_try_that_fails_is_no_part_of_the_steps_gradient(recording, monkeypatc
     assert [(one.step, one.phase) for one in run.incidents] == [(1, "data")] * ("NaN" in fault)
 
 
-@contextlib.contextmanager
-def interrupted(place=None):
-    """Yields the names of the adapter's functions as they start. Ctrl-C hits the one numbered `place`."""
-    calls, ours, before = [], str(Path(package.__file__).parent / "mindspore"), sys.gettrace()
-
-    def trace(frame, *_):
-        if frame.f_code.co_filename.startswith(ours):
-            calls.append(f"{Path(frame.f_code.co_filename).stem}.{frame.f_code.co_name}")
-            if len(calls) - 1 == place:
-                raise KeyboardInterrupt
-
-    sys.settrace(trace)
-    try:
-        with contextlib.suppress(KeyboardInterrupt):
-            yield calls
-    finally:
-        sys.settrace(before)
-
-
 def test_ctrl_c_in_any_function_of_a_step(recording, one_thread):
     (net, opt), data = job(), batches(2)
     monitor, step = recording.start(net, opt, {"feature_interval": 1}), stepper(net, opt)
     step(*data[0])
-    with interrupted() as calls:
+    with cutting_in(package="mindspore") as calls:
         step(*data[0])
     expected = {}
     for name in sorted(set(calls))[:: 1 if "TRAINERMON_TEST_ROUNDS" in os.environ else 6]:
-        with interrupted(calls.index(name)):
+        with cutting_in(calls.index(name), package="mindspore"):
             step(*data[0])
         assert executor.enable_grad(), name
         recover()

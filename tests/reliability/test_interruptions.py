@@ -1,12 +1,10 @@
 """Ctrl-C and signal handlers cut in wherever a function starts. These tests choose such places in our own code."""
 
-import contextlib
 import copy
 import os
 import random
 import sys
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,37 +12,14 @@ from records.written_dumps import answer
 from reliability.conftest import until
 from reliability.jobs import Training
 from support.dumps import Files
+from support.interruptions import cutting_in, interrupt
 from support.oracle import assert_table, gradients, weights
 
-import monitor
 from dumps_to_tb import load_run
 from monitor import PrecisionDebugger
 
 PLACES = int(os.environ.get("TRAINERMON_TEST_ROUNDS", "1")) * 6
 pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-
-
-@contextlib.contextmanager
-def cutting_in(place=None, action=None):
-    """Yields the names of our functions as they start. `action` runs at the start of the one numbered `place`."""
-    calls, ours, before = [], str(Path(monitor.__file__).parent), sys.gettrace()
-
-    def trace(frame, *_):
-        if frame.f_code.co_filename.startswith(ours):
-            calls.append(f"{Path(frame.f_code.co_filename).stem}.{frame.f_code.co_name}")
-            if len(calls) - 1 == place:
-                action()
-
-    sys.settrace(trace)
-    try:
-        with contextlib.suppress(KeyboardInterrupt):
-            yield calls
-    finally:
-        sys.settrace(before)
-
-
-def interrupt():
-    raise KeyboardInterrupt
 
 
 def places(calls, seed):

@@ -13,14 +13,12 @@ from functools import lru_cache
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-import torch
-
 from monitor.pytorch.dump.apis import Api
+from monitor.pytorch.whereabouts import TORCH_DIRECTORY
 from monitor.recording.identity import OWN_DIRECTORY
 
-_TORCH = os.path.dirname(torch.__file__)
 _PLUMBING = {
-    os.path.join(_TORCH, *path.split("/"))
+    os.path.join(TORCH_DIRECTORY, *path.split("/"))
     for path in (
         *("overrides.py", "functional.py", "nn/functional.py", "_tensor.py", "_jit_internal.py", "_ops.py"),
         *("_compile.py", "_dynamo/eval_frame.py", "_library/custom_ops.py", "nn/init.py"),

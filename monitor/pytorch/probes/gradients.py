@@ -17,6 +17,7 @@ from monitor.pytorch.measure import Scale
 from monitor.pytorch.probe import Context, Probe
 from monitor.pytorch.process import is_distributed
 from monitor.recording.frame import Frame
+from monitor.recording.patches import remove_all
 from monitor.recording.probes import add_rows
 from monitor.recording.readings import UNKNOWN, Origin, Reading, Row, one
 
@@ -77,8 +78,7 @@ class Gradients(Probe):
 
     def detach(self) -> None:
         for track in self._tracks.values():
-            while track.handles:
-                track.handles.pop().remove()
+            remove_all(track.handles)
 
     def start_backward(self) -> None:
         self._is_distributed = is_distributed()

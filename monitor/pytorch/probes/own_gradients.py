@@ -11,6 +11,7 @@ from torch.utils.hooks import RemovableHandle
 from monitor.pytorch.hooks import tensor_hook
 from monitor.pytorch.inventory import Weight
 from monitor.pytorch.probe import Context, Probe
+from monitor.recording.patches import remove_all
 from monitor.recording.readings import UNKNOWN, Origin, Reading, Row
 
 
@@ -50,8 +51,7 @@ class OwnGradients(Probe):
         self._places.clear()
 
     def detach(self) -> None:
-        while self._handles:
-            self._handles.pop().remove()
+        remove_all(self._handles)
 
     def _arrive(self, weight: Weight, arriving: Tensor | None) -> None:
         backward = self.context.backward

@@ -11,6 +11,7 @@ from monitor.pytorch.private import engine
 from monitor.pytorch.probe import Context, Probe
 from monitor.pytorch.stacks import is_a
 from monitor.recording.calls import Site, Visit
+from monitor.recording.patches import remove_all
 from monitor.records.kinds import OWN_TIME
 
 
@@ -41,8 +42,7 @@ class OwnTime(Probe):
                 self._hooks[-1].add()
 
     def detach(self) -> None:
-        while self._hooks:
-            self._hooks.pop().remove()
+        remove_all(self._hooks)
 
     def enter(self, visit: Visit, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._resume()
